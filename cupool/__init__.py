@@ -1,0 +1,1 @@
+"""A CUDA caching allocator for CuPy."""

@@ -1,0 +1,3 @@
+from cupool.cli import main
+
+main(prog_name="cupool")

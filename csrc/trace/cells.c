@@ -1,0 +1,56 @@
+#include "reader.h"
+
+/* Reads 1 to 18 digits, which cannot overflow. Returns where they end, or NULL. */
+static const char *digits(const char *at, const char *end, int64_t *value) {
+    const char *start = at;
+    int64_t sum = 0;
+    for (; at < end && at - start < 18 && *at >= '0' && *at <= '9'; at++) sum = sum * 10 + (*at - '0');
+    *value = sum;
+    return at == start ? NULL : at;
+}
+
+void parse_decimal(const char *text, const int32_t *offsets, size_t count, int64_t *values, bool *odd) {
+    for (size_t i = 0; i < count; i++) {
+        const char *end = text + offsets[i + 1];
+        odd[i] = digits(text + offsets[i], end, &values[i]) != end;
+    }
+}
+
+void parse_hex(const char *text, const int32_t *offsets, size_t count, uint64_t *values, bool *odd) {
+    for (size_t i = 0; i < count; i++) {
+        const char *at = text + offsets[i], *end = text + offsets[i + 1];
+        if (end - at > 2 && at[0] == '0' && (at[1] | 0x20) == 'x') at += 2;
+        bool bad = at == end || end - at > 16;
+        uint64_t sum = 0;
+        for (; at < end; at++) {
+            unsigned digit = (unsigned)(*at - '0'), letter = (unsigned)((*at | 0x20) - 'a');
+            bad |= digit > 9 && letter > 5;
+            sum = sum << 4 | (digit <= 9 ? digit : letter + 10);
+        }
+        values[i] = sum;
+        odd[i] = bad;
+    }
+}
+
+static bool read_time(const char *at, const char *end, double *value) {
+    int64_t whole, part;
+    if (!(at = digits(at, end, &whole))) return false;
+    *value = (double)whole;
+    if (at < end && *at >= '0' && *at <= '9') /* nanoseconds since 1970 have 19 digits */
+        *value = *value * 10 + (*at++ - '0');
+    for (int field = 0, clock = at < end && *at == ':'; clock && field < 2; field++) {
+        if (at == end || *at != ':' || !(at = digits(at + 1, end, &part))) return false;
+        *value = *value * 60 + (double)part;
+    }
+    if (at == end) return true;
+    /* Early RMM put a colon before the fraction, and a spreadsheet may put a comma. */
+    if ((*at != '.' && *at != ':' && *at != ',') || digits(at + 1, end, &part) != end) return false;
+    double scale = 1;
+    while (++at < end) scale *= 10;
+    *value += (double)part / scale;
+    return true;
+}
+
+void parse_time(const char *text, const int32_t *offsets, size_t count, double *values, bool *odd) {
+    for (size_t i = 0; i < count; i++) odd[i] = !read_time(text + offsets[i], text + offsets[i + 1], &values[i]);
+}

@@ -1,0 +1,155 @@
+#include <stdlib.h>
+
+#include "reader.h"
+
+enum { FREED_SIZE = 1 << 20, FIRST_SIZE = 1 << 10 };
+
+static uint64_t hash(const trace_event *event) {
+    uint64_t mixed = (event->pointer ^ (uint64_t)event->device << 52) * 0x9e3779b97f4a7c15u;
+    mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93u;
+    return mixed ^ mixed >> 32;
+}
+
+/* The index entry of the live block at this event's address, or the empty one where it would go. */
+static uint32_t *find(const pairing *self, const trace_event *event) {
+    size_t mask = self->index_size - 1, at = hash(event) & mask;
+    for (; self->index[at]; at = (at + 1) & mask) {
+        const trace_event *block = &self->live[self->index[at] - 1];
+        if (block->pointer == event->pointer && block->device == event->device) break;
+    }
+    return &self->index[at];
+}
+
+static bool make_room(pairing *self) {
+    if (self->live_count < self->live_room) return true;
+    size_t room = self->live_room ? 2 * self->live_room : FIRST_SIZE;
+    trace_event *live = room < UINT32_MAX ? realloc(self->live, room * sizeof *live) : NULL;
+    if (!live) return false;
+    self->live = live;
+    uint32_t *index = calloc(2 * room, sizeof *index);
+    if (!index) return false;
+    free(self->index);
+    self->index = index;
+    self->index_size = 2 * room;
+    self->live_room = room;
+    for (size_t i = 0; i < self->live_count; i++) *find(self, &live[i]) = (uint32_t)i + 1;
+    return true;
+}
+
+static void remove_block(pairing *self, uint32_t *entry) {
+    size_t position = *entry - 1, mask = self->index_size - 1, hole = (size_t)(entry - self->index);
+    self->bytes -= self->live[position].size;
+    /* Close the hole, so that probing needs no tombstones. */
+    for (size_t at = (hole + 1) & mask; self->index[at]; at = (at + 1) & mask) {
+        size_t home = hash(&self->live[self->index[at] - 1]) & mask;
+        if (((at - home) & mask) >= ((at - hole) & mask)) {
+            self->index[hole] = self->index[at];
+            hole = at;
+        }
+    }
+    self->index[hole] = 0;
+    if (position != --self->live_count) {
+        self->live[position] = self->live[self->live_count];
+        *find(self, &self->live[position]) = (uint32_t)position + 1;
+    }
+}
+
+static void note(pairing *self, enum oddity oddity, const trace_event *event) {
+    if (self->odd_count[oddity]++ == 0) self->odd_row[oddity] = event->row;
+}
+
+static trace_event end_block(pairing *self, uint32_t *entry, trace_event event) {
+    const trace_event *block = &self->live[*entry - 1];
+    event.kind = EVENT_FREE;
+    event.block = block->block;
+    event.size = block->size;
+    event.site = block->site;
+    remove_block(self, entry);
+    return event;
+}
+
+/* These two return the end of what they wrote. */
+
+static trace_event *on_allocate(pairing *self, trace_event event, trace_event *out) {
+    uint32_t *entry = find(self, &event);
+    event.displaced = *entry != 0;
+    if (event.displaced) {
+        note(self, ODD_REUSED, &event);
+        trace_event implied = event;
+        implied.stream = self->live[*entry - 1].stream;
+        *out++ = end_block(self, entry, implied);
+        entry = find(self, &event);
+    }
+    event.block = self->blocks++;
+    self->bytes += event.size;
+    self->live[self->live_count++] = *out++ = event;
+    *entry = (uint32_t)self->live_count;
+    return out;
+}
+
+static trace_event *on_free(pairing *self, trace_event event, trace_event *out) {
+    if (event.size == 0 && self->empty_blocks > 0) {
+        self->empty_blocks--;
+        return out;
+    }
+    uint32_t *entry = find(self, &event);
+    uint64_t mark = hash(&event), *freed = &self->freed[mark % FREED_SIZE];
+    if (*entry) {
+        trace_event *block = &self->live[*entry - 1];
+        if (event.size != block->size && block->displaced) {
+            block->displaced = false;
+            return out;
+        }
+        if (event.size != block->size && event.size != 0) note(self, ODD_SIZE, &event);
+        *out++ = end_block(self, entry, event);
+    } else if (event.size == 0 || event.pointer == 0) {
+        return out;
+    } else if (*freed == mark) {
+        note(self, ODD_FREED_TWICE, &event);
+    } else {
+        note(self, ODD_EARLIER, &event);
+        event.kind = EVENT_FREE_EARLIER;
+        event.block = self->blocks++;
+        self->bytes += event.size;
+        *out++ = event;
+    }
+    *freed = mark;
+    return out;
+}
+
+int64_t pairing_feed(pairing *self, const trace_event *in, size_t count, trace_event *out) {
+    trace_event *start = out;
+    for (size_t i = 0; i < count; i++) {
+        trace_event event = in[i];
+        if (!make_room(self)) return PAIRING_NO_MEMORY;
+        if (event.kind == EVENT_FAILURE) {
+            event.block = -1;
+            *out++ = event;
+        } else if (event.size > INT64_MAX - self->bytes) {
+            return PAIRING_OVERFLOW;
+        } else if (event.kind == EVENT_FREE) {
+            out = on_free(self, event, out);
+        } else if (event.size == 0) {
+            self->empty_blocks++;
+        } else {
+            out = on_allocate(self, event, out);
+        }
+    }
+    return out - start;
+}
+
+pairing *pairing_new(void) {
+    pairing *self = calloc(1, sizeof *self);
+    if (self && (!(self->freed = calloc(FREED_SIZE, sizeof *self->freed)) || !make_room(self))) {
+        pairing_delete(self);
+        return NULL;
+    }
+    return self;
+}
+
+void pairing_delete(pairing *self) {
+    free(self->live);
+    free(self->index);
+    free(self->freed);
+    free(self);
+}

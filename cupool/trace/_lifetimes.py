@@ -1,0 +1,79 @@
+"""The `id,lower,upper,size` files that static planners exchange."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cupool.trace import _model
+from cupool.trace._table import Batch, Table
+from cupool.trace._text import unguard_formula
+
+LAYOUT = ("id", "lower", "upper", "size")
+_OPTIONAL = ("alignment", "offset")
+
+
+def read_lifetimes(table: Table) -> _model.Lifetimes:
+    known = (*LAYOUT, *_OPTIONAL)
+    extra = [name for name in table.names if name and name not in known and table.names.count(name) == 1]
+    # Count before converting, so that too long a file is refused quickly.
+    batches, count = [], 0
+    for batch in table.batches([*known, *extra]):
+        if count + len(batch) > _model.MAX_BUFFERS:
+            line = batch.lines[_model.MAX_BUFFERS - count]
+            raise table.source.error(f"there are more buffers than the limit of {_model.MAX_BUFFERS:,}", line)
+        batches.append(batch)
+        count += len(batch)
+    if table.source.cut_off:
+        raise table.source.error("the file is cut off, so buffers are missing", batches[-1].lines[-1] if batches else 1)
+
+    numbers = [_numbers(batch, table.names) for batch in batches]
+    columns = {
+        name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in numbers)])
+        for name in known[1:]
+        if name in table.names
+    }
+    offset = columns.get("offset")
+    return _model.Lifetimes(
+        _ids(batches),
+        columns["lower"],
+        columns["upper"],
+        columns["size"],
+        columns.get("alignment"),
+        # Offsets that are not all there are no plan.
+        offset if offset is not None and (offset >= 0).all() else None,
+        {table.titles[table.names.index(name)]: _texts(batches, name) for name in extra},
+        tuple(table.source.warnings),
+    )
+
+
+def _numbers(batch: Batch, names: list[str]) -> dict[str, NDArray[np.int64]]:
+    columns = {name: batch.integers(name) for name in LAYOUT[1:]}
+    batch.require("size", columns["size"] >= 0, "is negative")
+    backwards = columns["upper"] < columns["lower"]
+    if backwards.any():
+        row = int(backwards.argmax())
+        raise batch.error("upper", row, f"is before lower '{columns['lower'][row]}': the buffer ends before it starts")
+    if "alignment" in names:
+        columns["alignment"] = batch.integers("alignment", empty=1)
+        batch.require("alignment", columns["alignment"] >= 1, "is not positive")
+    if "offset" in names:
+        columns["offset"] = batch.integers("offset", empty=-1)
+    return columns
+
+
+def _texts(batches: list[Batch], name: str) -> list[str]:
+    return [unguard_formula(text) if text[:1] == "'" else text for batch in batches for text in batch.texts(name)]
+
+
+def _ids(batches: list[Batch]) -> list[str]:
+    ids = _texts(batches, "id")
+    distinct = set(ids)
+    if len(distinct) < len(ids) or "" in distinct:
+        seen: dict[str, int] = {}
+        places = ((batch, row) for batch in batches for row in range(len(batch)))
+        for name, (batch, row) in zip(ids, places, strict=True):
+            if not name:
+                raise batch.error("id", row, "is empty")
+            if name in seen:
+                raise batch.error("id", row, f"is a duplicate of the one on line {seen[name]}")
+            seen[name] = batch.lines[row]
+    return ids

@@ -1,0 +1,72 @@
+import gzip
+
+import pytest
+
+from cupool._errors import InputError
+from cupool.trace import _model
+from cupool.trace._read import read
+from cupool.trace._text import guard_formula, unguard_formula
+
+FILE = "id,lower,upper,size\nb1,0,3,4\nCafé,3,9,4096\n007,2,2,0\n"
+
+
+def load(tmp_path, content):
+    (tmp_path / "in.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    return read(tmp_path / "in.csv")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FILE,
+        FILE.encode("utf-8-sig"),
+        FILE.encode("cp1252"),
+        "My model\r\n\r\n SIZE (bytes);Upper;Lower;ID\r\n4;3;0;b1\r\n;;;\r\n4 096;9,0;3;Café\r\n0;2;2;007",
+    ],
+)
+def test_lifetimes_read_the_same_however_they_were_saved(tmp_path, content):
+    found = load(tmp_path, content)
+    assert list(found.ids) == ["b1", "Café", "007"]
+    assert (found.lower.tolist(), found.upper.tolist(), found.size.tolist()) == ([0, 3, 2], [3, 9, 2], [4, 4096, 0])
+    assert (found.alignment, found.offset, found.extra) == (None, None, {})
+
+
+def test_optional_and_unknown_columns(tmp_path):
+    found = load(tmp_path, "id,lower,upper,size,alignment,offset,Note\n'=a,0,1,2,,0,x\nb,0,1,2,64,64\n")
+    assert (list(found.ids), found.extra) == (["=a", "b"], {"Note": ["x", ""]})
+    assert (found.alignment.tolist(), found.offset.tolist()) == ([1, 64], [0, 64])
+
+
+def test_no_buffers(tmp_path):
+    assert len(load(tmp_path, "id,lower,upper,size\n")) == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (FILE + "\nb1,0,1,1\n", "line 6: id 'b1' is a duplicate of the one on line 2"),
+        (FILE + ",0,1,1\n", "line 5: id is empty"),
+        (FILE + "x,5,4,1\n", "line 5: upper '4' is before lower '5'"),
+        (FILE + "x,0,1,-1\n", "line 5: size '-1' is negative"),
+        (FILE + f"x,0,1,{2**63}\n", "line 5: size .* overflows"),
+        (FILE + "x,0.5,1,1\n", "line 5: lower '0.5' is not a whole number"),
+        (FILE + "x,0,1", "line 5: size is empty"),
+        ("id,lower,upper,size,alignment\nx,0,1,1,0\n", "line 2: alignment '0' is not positive"),
+        (gzip.compress(FILE.encode(), mtime=0)[:-9], "cut off"),
+    ],
+)
+def test_bad_lifetimes(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content)
+
+
+def test_too_many_buffers(tmp_path, monkeypatch):
+    monkeypatch.setattr(_model, "MAX_BUFFERS", 2)
+    with pytest.raises(InputError, match="line 4: there are more buffers than the limit of 2"):
+        load(tmp_path, FILE)
+
+
+@pytest.mark.parametrize("text", ["=1+1", "'=1", "@x", "-1", "'a", "a=b", ""])
+def test_formulas_are_guarded_and_come_back(text):
+    assert not guard_formula(text).startswith(("=", "+", "-", "@"))
+    assert unguard_formula(guard_formula(text)) == text

@@ -1,0 +1,115 @@
+"""PyTorch's memory snapshots."""
+
+import gzip
+import pickle
+
+import pytest
+
+from cupool._errors import InputError
+from cupool.trace._read import open_log, read
+
+FRAMES = [
+    {"filename": "CUDACachingAllocator.cpp", "line": 0, "name": "malloc"},
+    {"filename": "/env/site-packages/torch/nn/linear.py", "line": 9, "name": "forward"},
+    {"filename": "train.py", "line": 12, "name": "step"},
+]
+
+
+def entry(action, addr, size, time):
+    return {"action": action, "addr": addr, "size": size, "stream": 0, "time_us": time, "frames": FRAMES}
+
+
+def snapshot():
+    """One earlier block of 1000 bytes lives throughout, and one of 300 is freed on the way."""
+    blocks = [
+        {"size": 1024, "requested_size": 1000, "state": "active_allocated", "frames": []},
+        {"size": 512, "requested_size": 20, "state": "active_allocated", "frames": FRAMES},
+        {"size": 512, "requested_size": 300, "state": "inactive", "frames": []},
+    ]
+    return {
+        "segments": [{"device": 1, "address": 4096, "total_size": 2048, "stream": 0, "blocks": blocks}],
+        "device_traces": [
+            [],
+            [
+                entry("segment_alloc", 1 << 20, 512, 10),
+                entry("alloc", 1 << 20, 50, 10),
+                entry("free_requested", 5632, 300, 20),
+                entry("free_completed", 5632, 300, 20),
+                {"action": "oom", "device_free": 0, "size": 1 << 40, "stream": 0, "frames": []},
+                entry("free_requested", 1 << 20, 50, 30),
+                entry("segment_free", 1 << 20, 512, 30),
+                entry("alloc", 5120, 20, 1_000_010),
+            ],
+        ],
+    }
+
+
+def save(tmp_path, data):
+    (tmp_path / "snapshot").write_bytes(data)
+    return tmp_path / "snapshot"
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_earlier_blocks_count_towards_the_peak(tmp_path, protocol):
+    trace = read(save(tmp_path, gzip.compress(pickle.dumps(snapshot(), protocol))))
+    assert trace.size.tolist() == [300, 1000, 50, 300, 50, 20]
+    assert (trace.peak_live_bytes, set(trace.device.tolist())) == (1350, {1})
+    assert "2 blocks older than its recording" in trace.warnings[0]
+
+
+def test_sites_times_and_bytes_held(tmp_path):
+    log = open_log(save(tmp_path, pickle.dumps(snapshot())))
+    ((events, held),) = log.batches()
+    assert list(log.sites)[events["site"][-1]] == "train.py:12 (step)"
+    assert events["time"][-1] == 1
+    assert held.tolist() == [2048, 2048, 2560, 2560, 2560, 2560, 2048]
+    assert (log.allocations, log.frees, log.failures) == (2, 2, 1)
+
+
+def test_a_snapshot_with_no_history(tmp_path):
+    assert read(save(tmp_path, pickle.dumps(snapshot()["segments"]))).peak_live_bytes == 1020
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 4])
+def test_no_code_runs(tmp_path, protocol):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    with pytest.raises(InputError, match="could run code" if protocol else "no header"):
+        read(save(tmp_path, pickle.dumps({"segments": [Touch()]}, protocol)))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_off_snapshot_is_read_as_far_as_it_goes(tmp_path):
+    many = {"segments": [], "device_traces": [[entry("alloc", 512 * i, 8, i) for i in range(1, 9000)]]}
+    data = pickle.dumps(many)
+    trace = read(save(tmp_path, data[: len(data) // 2]))
+    assert 4000 < trace.blocks < 5000
+    assert "cut off" in trace.warnings[0]
+
+
+def test_damage_anywhere_gives_a_trace_or_a_message(tmp_path):
+    data = pickle.dumps(snapshot())
+    refused = 0
+    for at in range(2, len(data), 3):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x15]) + data[at + 1 :]):
+            try:
+                read(save(tmp_path, damaged))
+            except InputError:
+                refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"weights": 1}, "not a PyTorch memory snapshot"),
+        ({"device_traces": [[{"action": "alloc", "size": 1}]]}, "event 0 of device 0 has no 'addr'"),
+        ({"device_traces": [[entry("alloc", 1, -1, 0)]]}, "'size' in event 0 of device 0"),
+        ({"device_traces": [[5]]}, "event 0 of device 0 is not laid out"),
+    ],
+)
+def test_other_data(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(save(tmp_path, pickle.dumps(content)))

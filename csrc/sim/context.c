@@ -1,0 +1,183 @@
+/* Primary contexts, and each thread's stack of them. */
+#include "memory.h"
+#include "work.h"
+
+enum { MAX_DEPTH = 64 };
+
+struct CUctx_st sim_contexts[CUSIM_MAX_DEVICES];
+
+static _Thread_local struct {
+    int depth;
+    CUcontext entries[MAX_DEPTH];
+} stack;
+
+bool sim_is_context(CUcontext context) {
+    uintptr_t offset = (uintptr_t)context - (uintptr_t)sim_contexts;
+    return offset < sizeof sim_contexts && offset % sizeof *context == 0;
+}
+
+CUcontext sim_top_context(void) { return stack.depth ? stack.entries[stack.depth - 1] : NULL; }
+
+CUresult sim_need_context(CUcontext *context) {
+    *context = sim_top_context();
+    REQUIRE(*context, CUDA_ERROR_INVALID_CONTEXT, "the calling thread has no current context");
+    REQUIRE((*context)->id, CUDA_ERROR_CONTEXT_IS_DESTROYED, "the current context has been reset or released");
+    return CUDA_SUCCESS;
+}
+
+static CUresult activate(CUcontext context) {
+    if (context->id) return CUDA_SUCCESS;
+    if (!(context->legacy = sim_new_stream(context, 0))) return CUDA_ERROR_OUT_OF_MEMORY;
+    context->id = sim_new_id();
+    return CUDA_SUCCESS;
+}
+
+static void deactivate(CUcontext context) {
+    sim_stats.waits += context->id != 0;
+    sim_finish_context(context);
+    if (!context->id) return;
+    sim_destroy_events(context);
+    sim_destroy_streams(context);
+    sim_destroy_memory(sim_device_of(context));
+    sim_drop_stream(context->legacy);
+    context->legacy = NULL;
+    context->enabled_peers = 0;
+    context->id = 0;
+}
+
+static void set_current(CUcontext context) {
+    if (stack.depth) stack.depth--;
+    if (context) stack.entries[stack.depth++] = context;
+}
+
+CUresult sim_bind(int device) {
+    static bool retained[CUSIM_MAX_DEVICES];
+    LOCK_SCOPE;
+    TRY(sim_check_device(device));
+    CUcontext context = &sim_contexts[device];
+    TRY(activate(context));
+    context->retains += !retained[device] || !context->retains;
+    retained[device] = true;
+    set_current(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ENTER(cuDevicePrimaryCtxRetain);
+    TRY(sim_check_device(device));
+    TRY(activate(&sim_contexts[device]));
+    *context = &sim_contexts[device];
+    (*context)->retains++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
+    ENTER(cuDevicePrimaryCtxRelease);
+    /* A context may outlive a configuration that had its device. */
+    if (device < 0 || device >= CUSIM_MAX_DEVICES) return CUDA_ERROR_INVALID_DEVICE;
+    CUcontext context = &sim_contexts[device];
+    REQUIRE(context->retains, CUDA_ERROR_INVALID_CONTEXT, "device %d's context is not retained", device);
+    if (!--context->retains) deactivate(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
+    ENTER(cuDevicePrimaryCtxReset);
+    TRY(sim_check_device(device));
+    deactivate(&sim_contexts[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    ENTER(cuDevicePrimaryCtxGetState);
+    TRY(sim_check_device(device));
+    *flags = 0;
+    *active = sim_contexts[device].id != 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    ENTER_UNLOCKED(cuCtxGetCurrent);
+    *context = sim_top_context();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    ENTER_UNLOCKED(cuCtxSetCurrent);
+    REQUIRE(!context || sim_is_context(context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)context);
+    set_current(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context) {
+    ENTER_UNLOCKED(cuCtxPushCurrent);
+    REQUIRE(sim_is_context(context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)context);
+    REQUIRE(stack.depth < MAX_DEPTH, CUDA_ERROR_OUT_OF_MEMORY, "%d contexts were pushed and not popped", MAX_DEPTH);
+    stack.entries[stack.depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *context) {
+    ENTER_UNLOCKED(cuCtxPopCurrent);
+    REQUIRE(stack.depth, CUDA_ERROR_INVALID_CONTEXT, "the calling thread has no current context");
+    if (context) *context = sim_top_context();
+    stack.depth--;
+    return CUDA_SUCCESS;
+}
+
+/* This and cuCtxGetId are how a caller asks whether it has a usable context, so their failures are no violations. */
+CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
+    ENTER_UNLOCKED(cuCtxGetDevice);
+    if (!context) context = sim_top_context();
+    if (!sim_is_context(context)) return CUDA_ERROR_INVALID_CONTEXT;
+    *device = sim_device_of(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) { return cuCtxGetDevice_v2(device, NULL); }
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
+    ENTER_UNLOCKED(cuCtxGetId);
+    if (!context) context = sim_top_context();
+    if (!sim_is_context(context)) return CUDA_ERROR_INVALID_CONTEXT;
+    uint64_t current = atomic_load_explicit(&context->id, memory_order_relaxed);
+    if (!current) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    *id = current;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize_v2(CUcontext context) {
+    ENTER(cuCtxSynchronize);
+    if (!context) TRY(sim_need_context(&context));
+    REQUIRE(sim_is_context(context) && context->id, CUDA_ERROR_INVALID_CONTEXT, "the context is not active");
+    TRY(sim_check_not_capturing(context));
+    TRY(sim_check_unsafe());
+    sim_stats.waits++;
+    sim_finish_context(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }
+
+static CUresult set_peer_access(CUcontext peer, bool enable) {
+    CUcontext context;
+    TRY(sim_need_context(&context));
+    REQUIRE(sim_is_context(peer) && peer != context, CUDA_ERROR_INVALID_CONTEXT, "the peer is not another context");
+    unsigned bit = 1u << sim_device_of(peer);
+    if (enable && !sim_options.peers) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    if (enable == ((context->enabled_peers & bit) != 0))
+        return enable ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
+    context->enabled_peers ^= bit;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+    ENTER(cuCtxEnablePeerAccess);
+    REQUIRE_VALUE(flags == 0, "flags must be 0");
+    return set_peer_access(peer, true);
+}
+
+CUresult cuCtxDisablePeerAccess(CUcontext peer) {
+    ENTER(cuCtxDisablePeerAccess);
+    return set_peer_access(peer, false);
+}

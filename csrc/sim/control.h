@@ -1,0 +1,67 @@
+/* The simulator's controls. cupool.sim calls them through ctypes; a C test links the sources and calls them directly.
+ *
+ * With no call to cusim_configure there is one device of 80 GiB, with data and lazy streams.
+ * Device addresses are not host addresses: reach their bytes by copies and memsets.
+ */
+#ifndef SIM_CONTROL_H
+#define SIM_CONTROL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#pragma GCC visibility push(default)
+
+enum { CUSIM_MAX_DEVICES = 16 };
+enum { CUSIM_LAZY, CUSIM_EAGER, CUSIM_BUSY };
+
+struct cusim_options {
+    uint64_t capacity;        /* bytes per device */
+    uint64_t max_reservation; /* the largest address range granted; 0 for no cap */
+    int devices;
+    int peers;      /* the devices can access each other */
+    int vmm;        /* the virtual memory calls are supported */
+    int data;       /* device memory keeps its bytes; otherwise it is only counted, and reads as zeros */
+    int streams;    /* CUSIM_LAZY, CUSIM_EAGER or CUSIM_BUSY */
+    int rdma_fails; /* cuMemSetAccess fails on memory created with the RDMA flag */
+};
+
+struct cusim_stats {
+    uint64_t held[CUSIM_MAX_DEVICES], peak[CUSIM_MAX_DEVICES];
+    uint64_t pinned, reserved, waits;
+    uint64_t active_contexts; /* one bit per device */
+    uint64_t streams, events, handles, mappings, allocations, reservations, graphs, user_objects;
+};
+
+void cusim_get_options(struct cusim_options *options);
+/* Returns a CUresult, as do the other controls that can fail. */
+int cusim_configure(const struct cusim_options *options);
+void cusim_get_stats(struct cusim_stats *stats);
+/* Runs all queued work, and clears counters, peaks, violations and faults. */
+void cusim_reset(void);
+void cusim_reset_peak(void);
+void cusim_drain(void);
+int cusim_drain_stream(void *stream);
+
+/* Calls are numbered from 0, and named without their version suffix. The name is NULL past the last. */
+const char *cusim_call_name(int call);
+uint64_t cusim_call_count(int call);
+/* Fails the nth call of that name from now, or of any name if it is NULL.
+ * Error 0 means out of memory for a call that allocates, and an unknown error for the rest. */
+int cusim_fail(const char *name, uint64_t nth, int forever, int error);
+/* Moves the oldest violation into the buffer. Returns 0 when there is none. */
+int cusim_take_violation(char *buffer, size_t size);
+
+/* `observer` runs on the calling thread, outside the simulator's lock, whenever a copy to the host is issued whose
+ * result cannot be trusted: a kernel has been launched, or data is not kept. NULL removes it. */
+void cusim_observe_reads(void (*observer)(size_t bytes));
+/* The name of this thread's last call that is not simulated, or NULL. Reading clears it. */
+const char *cusim_take_unsupported(void);
+
+/* The stand-in for the CUDA runtime's function of that name, in the ABI of that major version, or NULL. */
+void *cusim_runtime_function(const char *name, int major);
+/* Overwrites the start of the function at `from` with a jump to `to`. Returns 0 or an errno. */
+int cusim_redirect(void *from, size_t size, void *to);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,107 @@
+/* The books: physical bytes per device, device address space, and the region at each address. */
+#include "memory.h"
+
+#include <sys/mman.h>
+
+static struct span *spaces, *regions;
+static uint64_t cursor = FIRST_DEVICE_ADDRESS;
+static uint64_t managed[CUSIM_MAX_DEVICES]; /* part of `held`, but evicted to make room for anything else */
+
+static void charge(int device, uint64_t size) {
+    sim_stats.held[device] += size;
+    if (sim_stats.held[device] > sim_stats.peak[device]) sim_stats.peak[device] = sim_stats.held[device];
+}
+
+static uint64_t room(uint64_t used) { return used < sim_options.capacity ? sim_options.capacity - used : 0; }
+
+uint64_t sim_free_bytes(int device) { return room(sim_stats.held[device]); }
+
+void *sim_host_pages(uint64_t size) {
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return pages == MAP_FAILED ? NULL : pages;
+}
+
+struct chunk *sim_new_chunk(int device, uint64_t size) {
+    struct chunk *chunk = size <= room(sim_stats.held[device] - managed[device]) ? malloc(sizeof *chunk) : NULL;
+    if (!chunk) return NULL;
+    *chunk = (struct chunk){.size = size, .references = 1, .device = device};
+    charge(device, size);
+    return chunk;
+}
+
+void sim_drop_chunk(struct chunk *chunk) {
+    if (--chunk->references) return;
+    sim_stats.held[chunk->device] -= chunk->size;
+    if (chunk->bytes) munmap(chunk->bytes, chunk->size);
+    free(chunk);
+}
+
+unsigned char *sim_chunk_bytes(struct chunk *chunk) {
+    if (!chunk->bytes) chunk->bytes = sim_host_pages(chunk->size);
+    return chunk->bytes;
+}
+
+static uint64_t first_gap(uint64_t from, uint64_t size, uint64_t alignment) {
+    for (;;) {
+        from = round_up(from, alignment);
+        if (from > DEVICE_ADDRESS_END || size > DEVICE_ADDRESS_END - from) return 0;
+        struct span *taken = sim_tree_overlap(spaces, from, size);
+        if (!taken) return from;
+        from = span_end(taken);
+    }
+}
+
+/* Next fit, so that consecutive allocations are adjacent, as they often are on hardware. */
+bool sim_claim_space(struct space *space, uint64_t size, uint64_t alignment, uint64_t hint) {
+    bool hinted = hint >= FIRST_DEVICE_ADDRESS && hint < DEVICE_ADDRESS_END;
+    uint64_t start = first_gap(hinted ? hint : cursor, size, alignment);
+    if (!start) start = first_gap(FIRST_DEVICE_ADDRESS, size, alignment);
+    if (!start) return false;
+    space->span = (struct span){.start = start, .size = size};
+    sim_tree_insert(&spaces, &space->span);
+    cursor = start + size;
+    return true;
+}
+
+void sim_release_space(struct space *space) {
+    sim_tree_remove(&spaces, &space->span);
+    if (cursor == span_end(&space->span)) cursor = space->span.start;
+}
+
+struct space *sim_space_at(uint64_t address) { return (struct space *)sim_tree_overlap(spaces, address, 1); }
+
+struct region *sim_new_region(enum region_type type, uint64_t start, uint64_t size, int device, struct chunk *chunk) {
+    struct region *region = malloc(sizeof *region);
+    if (!region) return NULL;
+    *region = (struct region){
+        .span = {.start = start, .size = size}, .type = type, .id = sim_new_id(), .device = device, .chunk = chunk};
+    sim_tree_insert(&regions, &region->span);
+    ++*(type == REGION_MAPPED ? &sim_stats.mappings : &sim_stats.allocations);
+    if (chunk) {
+        chunk->references++;
+    } else if (type == REGION_MANAGED) {
+        managed[device] += size;
+        charge(device, size);
+    } else {
+        sim_stats.pinned += size;
+    }
+    return region;
+}
+
+void sim_drop_region(struct region *region) {
+    sim_tree_remove(&regions, &region->span);
+    --*(region->type == REGION_MAPPED ? &sim_stats.mappings : &sim_stats.allocations);
+    if (region->chunk) {
+        sim_drop_chunk(region->chunk);
+    } else if (region->type == REGION_MANAGED) {
+        managed[region->device] -= region->span.size;
+        sim_stats.held[region->device] -= region->span.size;
+    } else {
+        sim_stats.pinned -= region->span.size;
+    }
+    free(region);
+}
+
+struct region *sim_region_in(uint64_t start, uint64_t size) {
+    return (struct region *)sim_tree_overlap(regions, start, size);
+}

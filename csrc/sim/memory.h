@@ -1,0 +1,69 @@
+/* Physical memory and what is at each address.
+ *
+ * Device addresses lie above every host address and are never dereferenced: a region translates them to the bytes of
+ * a chunk. So a reservation of any size costs nothing, one chunk can appear at several addresses, and a chunk takes
+ * host memory only once it is written. Pinned and managed regions are host memory at their own address.
+ */
+#ifndef SIM_MEMORY_H
+#define SIM_MEMORY_H
+
+#include "sim.h"
+#include "tree.h"
+
+#define PAGE ((uint64_t)2 << 20)
+#define FIRST_DEVICE_ADDRESS ((uint64_t)1 << 48)
+#define DEVICE_ADDRESS_END ((uint64_t)1 << 49)
+
+struct chunk {
+    uint64_t size;
+    unsigned references; /* its handle and its regions */
+    int device;
+    bool rdma;
+    unsigned char *bytes; /* NULL reads as zeros */
+};
+
+/* A piece of device address space: a reservation, or the pages behind cuMemAlloc. */
+struct space {
+    struct span span;
+    bool reservation;
+};
+
+struct region {
+    struct span span;
+    enum region_type { REGION_ALLOCATED, REGION_MAPPED, REGION_MANAGED, REGION_PINNED, REGION_REGISTERED } type;
+    uint64_t id;
+    int device;
+    struct chunk *chunk;       /* a reference; NULL for host memory */
+    uint64_t offset;           /* of span.start in the chunk */
+    struct pages *pages;       /* ALLOCATED only */
+    unsigned readers, writers; /* MAPPED only; one bit per device */
+};
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
+
+/* ---- memory.c */
+
+/* NULL when the device is full. */
+struct chunk *sim_new_chunk(int device, uint64_t size);
+void sim_drop_chunk(struct chunk *chunk);
+/* The chunk's bytes, made on first use; NULL if the host has no room. */
+unsigned char *sim_chunk_bytes(struct chunk *chunk);
+void *sim_host_pages(uint64_t size);
+uint64_t sim_free_bytes(int device);
+
+bool sim_claim_space(struct space *space, uint64_t size, uint64_t alignment, uint64_t hint);
+void sim_release_space(struct space *space);
+struct space *sim_space_at(uint64_t address);
+
+struct region *sim_new_region(enum region_type type, uint64_t start, uint64_t size, int device, struct chunk *chunk);
+void sim_drop_region(struct region *region);
+/* The last region that overlaps the range, or NULL. */
+struct region *sim_region_in(uint64_t start, uint64_t size);
+static inline struct region *sim_region_at(uint64_t address) { return sim_region_in(address, 1); }
+
+/* ---- allocate.c */
+
+/* What a context's end does to its memory. */
+void sim_destroy_memory(int device);
+
+#endif

@@ -1,0 +1,127 @@
+/* Queuing work, and running it on demand. */
+#include "work.h"
+
+struct stream *sim_new_stream(CUcontext context, unsigned flags) {
+    struct stream *stream = malloc(sizeof *stream);
+    if (!stream) return NULL;
+    uint64_t id = sim_new_id();
+    *stream = (struct stream){
+        .references = 1, .id = id, .seen_idle = id, .context = context, .context_id = context->id, .flags = flags};
+    return stream;
+}
+
+void sim_drop_stream(struct stream *stream) {
+    if (stream && !--stream->references) free(stream);
+}
+
+static CUresult append(struct stream *stream, const struct op *model) {
+    if (model) {
+        struct op *op = malloc(sizeof *op);
+        if (!op) return CUDA_ERROR_OUT_OF_MEMORY;
+        *op = *model;
+        op->next = NULL;
+        op->number = stream->queued + 1;
+        *(stream->first ? &stream->last->next : &stream->first) = op;
+        stream->last = op;
+    }
+    stream->queued++;
+    if (!stream->pending_link) {
+        stream->references++;
+        stream->pending_link = &stream->context->pending;
+        if ((stream->next_pending = *stream->pending_link)) stream->next_pending->pending_link = &stream->next_pending;
+        *stream->pending_link = stream;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_queue_wait(struct stream *stream, struct stream *other, uint64_t number) {
+    if (other == stream || other->finished >= number) return CUDA_SUCCESS;
+    TRY(append(stream, &(struct op){.type = OP_WAIT, .wait = {other, number}}));
+    other->references++;
+    return CUDA_SUCCESS;
+}
+
+static CUresult wait_once(struct stream *stream, struct stream *other, uint64_t *awaited) {
+    if (*awaited < other->queued) TRY(sim_queue_wait(stream, other, other->queued));
+    *awaited = other->queued;
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_order(struct stream *stream) {
+    if (!sim_is_blocking(stream)) return CUDA_SUCCESS;
+    if (!sim_is_legacy(stream)) return wait_once(stream, stream->context->legacy, &stream->awaited_legacy);
+    for (struct stream *other = stream->context->pending; other; other = other->next_pending)
+        if (sim_is_blocking(other)) TRY(wait_once(stream, other, &other->awaited_by_legacy));
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_submit(struct stream *stream, const struct op *op) {
+    if (stream->capture) return sim_capture_op(stream, op);
+    TRY(sim_order(stream));
+    return append(stream, op);
+}
+
+static void run(struct stream *stream, struct op *op) {
+    switch (op->type) {
+    case OP_WAIT: sim_drop_stream(op->wait.stream); break;
+    case OP_END_OF_LAUNCH: sim_drop_graph(op->graph); break;
+    case OP_TRANSFER:
+        sim_run_transfer(&op->transfer);
+        free(op->transfer.staging);
+        break;
+    case OP_CALLBACK:
+        stream->in_callback = true;
+        sim_begin_callback();
+        if (op->callback.function) op->callback.function(op->callback.argument);
+        if (op->callback.with_stream)
+            op->callback.with_stream(op->callback.stream, CUDA_SUCCESS, op->callback.argument);
+        sim_end_callback();
+        stream->in_callback = false;
+        break;
+    }
+}
+
+/* Runs the stream's work up to `number`. Returns false if it met a callback that another thread is running. */
+static bool advance(struct stream *stream, uint64_t number) {
+    stream->references++;
+    bool blocked = false;
+    while (stream->finished < number && !blocked) {
+        struct op *op = stream->first;
+        if (!op || op->number > number) {
+            stream->finished = number;
+        } else if (stream->in_callback) {
+            blocked = true;
+        } else if (op->type == OP_WAIT && op->wait.stream->finished < op->wait.number) {
+            blocked = !advance(op->wait.stream, op->wait.number);
+        } else {
+            run(stream, op);
+            stream->first = op->next;
+            stream->finished = op->number;
+            free(op);
+        }
+    }
+    if (stream->finished == stream->queued && stream->pending_link) {
+        if ((*stream->pending_link = stream->next_pending)) stream->next_pending->pending_link = stream->pending_link;
+        stream->pending_link = NULL;
+        stream->references--;
+    }
+    sim_drop_stream(stream);
+    return !blocked;
+}
+
+void sim_finish(struct stream *stream, uint64_t number) {
+    stream->references++;
+    while (!advance(stream, number)) sim_await_callback();
+    sim_drop_stream(stream);
+}
+
+void sim_finish_context(CUcontext context) {
+    while (context->pending) sim_finish(context->pending, context->pending->queued);
+    context->synced = sim_new_id();
+}
+
+/* Whatever is left over is run by the callback's thread, when it leaves the driver. */
+void sim_run_ready(void) {
+    for (CUcontext context = sim_contexts; context < sim_contexts + CUSIM_MAX_DEVICES; context++)
+        while (context->pending && advance(context->pending, context->pending->queued)) continue;
+}

@@ -1,0 +1,209 @@
+/* Copies and memsets. Their addresses are checked twice: when they are issued, and again when they run. */
+#include "memory.h"
+#include "work.h"
+
+static void (*_Atomic read_observer)(size_t);
+
+static uint64_t extent(const struct transfer *transfer, const struct side *side) {
+    return (transfer->height - 1) * side->pitch + transfer->width;
+}
+
+/* Why this end of the transfer may not be touched, or NULL. */
+static const char *objection(const struct transfer *transfer, const struct side *side) {
+    if (!side->tracked) return side->address && side->address < FIRST_DEVICE_ADDRESS ? NULL : "is not mapped";
+    for (uint64_t at = side->address, left = extent(transfer, side);;) {
+        const struct region *region = sim_region_at(at);
+        if (!region) return "is not mapped";
+        if (region->id > transfer->stamp) return "was unmapped or freed, and now holds other memory";
+        unsigned allowed = side == &transfer->to ? region->writers : region->readers;
+        if (region->type == REGION_MAPPED && !(allowed >> side->device & 1))
+            return "has no access right for the device";
+        /* The driver stages a copy between devices that are not peers, but not a memset. */
+        if (region->type == REGION_ALLOCATED && transfer->fill && region->device != side->device &&
+            !(sim_contexts[side->device].enabled_peers >> region->device & 1))
+            return "is on a device to which peer access is not enabled";
+        uint64_t here = span_end(&region->span) - at;
+        if (left <= here) return NULL;
+        if (region->type != REGION_MAPPED) return "runs past the end of its allocation";
+        at += here;
+        left -= here;
+    }
+}
+
+static bool check(const struct transfer *transfer, const char *when) {
+    const struct side *side = &transfer->to;
+    const char *why = objection(transfer, side);
+    if (!why && !transfer->fill) why = objection(transfer, side = &transfer->from);
+    if (why)
+        sim_late_violation(transfer->call, "%sthe %s, %llu bytes at %#llx, %s", when,
+                           side == &transfer->to ? "destination" : "source", (unsigned long long)extent(transfer, side),
+                           (unsigned long long)side->address, why);
+    return !why;
+}
+
+/* The host bytes behind an address, cutting *size to those that are contiguous.
+ * NULL stands for zeros, or for bytes that are not kept. */
+static unsigned char *locate(uint64_t address, uint64_t *size, bool create) {
+    const struct region *region = sim_region_at(address);
+    if (!region) return (unsigned char *)(uintptr_t)address;
+    if (*size > span_end(&region->span) - address) *size = span_end(&region->span) - address;
+    if (!sim_options.data && (region->chunk || region->type == REGION_MANAGED)) return NULL;
+    if (!region->chunk) return (unsigned char *)(uintptr_t)address;
+    unsigned char *bytes = create ? sim_chunk_bytes(region->chunk) : region->chunk->bytes;
+    if (create && !bytes) sim_violation(CUDA_ERROR_OUT_OF_MEMORY, "the host has no memory for the simulated data");
+    return bytes ? bytes + region->offset + (address - region->span.start) : NULL;
+}
+
+void sim_run_transfer(const struct transfer *transfer) {
+    if (!check(transfer, "by the time the queued work ran, ")) return;
+    for (uint64_t row = 0; row < transfer->height; row++) {
+        uint64_t to = transfer->to.address + row * transfer->to.pitch;
+        uint64_t from = transfer->from.address + row * transfer->from.pitch;
+        for (uint64_t done = 0, size; done < transfer->width; done += size) {
+            size = transfer->width - done;
+            const unsigned char *source = transfer->fill ? NULL : locate(from + done, &size, false);
+            unsigned char *target = locate(to + done, &size, source || transfer->value);
+            if (target && source) memmove(target, source, size);
+            if (target && !source) memset(target, transfer->value, size);
+        }
+    }
+}
+
+/* The caller may reuse a pageable source as soon as the call returns. */
+static CUresult stage(struct transfer *transfer) {
+    if (!sim_options.data && transfer->to.address >= FIRST_DEVICE_ADDRESS) {
+        transfer->from = transfer->to; /* nothing is kept, so only the destination's check matters */
+        return CUDA_SUCCESS;
+    }
+    uint64_t size = extent(transfer, &transfer->from);
+    if (!(transfer->staging = malloc(size))) return CUDA_ERROR_OUT_OF_MEMORY;
+    memcpy(transfer->staging, (void *)(uintptr_t)transfer->from.address, size);
+    transfer->from.address = (uintptr_t)transfer->staging;
+    return CUDA_SUCCESS;
+}
+
+static bool on_device(const struct side *side) {
+    const struct region *region = sim_region_at(side->address);
+    return region && (region->chunk || region->type == REGION_MANAGED);
+}
+
+static void resolve(struct side *side, const struct stream *stream) {
+    side->tracked = sim_region_at(side->address) != NULL;
+    if (side->device < 0) side->device = sim_device_of(stream->context);
+}
+
+static CUresult issue_locked(struct transfer transfer, CUstream handle, bool async, bool *untrusted_read) {
+    LOCK_SCOPE;
+    CUcontext context;
+    struct stream *stream;
+    TRY(sim_need_context(&context));
+    TRY(sim_use_stream(handle, &stream));
+    if (!transfer.width || !transfer.height) return CUDA_SUCCESS;
+    transfer.stamp = sim_new_id();
+    resolve(&transfer.to, stream);
+    resolve(&transfer.from, stream);
+    REQUIRE_VALUE(!transfer.fill || transfer.to.tracked, "%#llx is not mapped",
+                  (unsigned long long)transfer.to.address);
+    if (!check(&transfer, "")) return CUDA_ERROR_INVALID_VALUE;
+
+    bool from_device = transfer.fill || on_device(&transfer.from), to_device = on_device(&transfer.to);
+    bool blocks = !stream->capture && (async ? !transfer.to.tracked : !(from_device && to_device));
+    *untrusted_read = !transfer.fill && from_device && !to_device && (sim_kernels_launched || !sim_options.data);
+    if (!blocks && !stream->capture && !transfer.fill && !transfer.from.tracked) TRY(stage(&transfer));
+    if (blocks) TRY(sim_check_unsafe());
+    CUresult result = sim_submit(stream, &(struct op){.type = OP_TRANSFER, .transfer = transfer});
+    if (result) free(transfer.staging);
+    return result || !blocks ? result : sim_wait_for_stream(stream);
+}
+
+static CUresult issue(enum call call, struct transfer transfer, CUstream stream, bool async) {
+    TRY(sim_enter(call));
+    transfer.call = call;
+    bool untrusted_read = false;
+    TRY(issue_locked(transfer, stream, async, &untrusted_read));
+    void (*observer)(size_t) = read_observer;
+    if (untrusted_read && observer) observer(transfer.width * transfer.height);
+    return CUDA_SUCCESS;
+}
+
+void cusim_observe_reads(void (*observer)(size_t)) { read_observer = observer; }
+
+static struct transfer copy(uint64_t to, uint64_t from, size_t size) {
+    return (struct transfer){
+        .to = {.address = to, .device = -1}, .from = {.address = from, .device = -1}, .width = size, .height = 1};
+}
+
+static struct transfer fill(uint64_t to, unsigned char value, size_t size) {
+    struct transfer transfer = copy(to, 0, size);
+    transfer.fill = true;
+    transfer.value = value;
+    return transfer;
+}
+
+/* Each end is reached through its own device, so this needs no peer access. */
+static struct transfer peer_copy(uint64_t to, CUcontext to_context, uint64_t from, CUcontext from_context,
+                                 size_t size) {
+    struct transfer transfer = copy(to, from, size);
+    if (sim_is_context(to_context)) transfer.to.device = sim_device_of(to_context);
+    if (sim_is_context(from_context)) transfer.from.device = sim_device_of(from_context);
+    return transfer;
+}
+
+CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
+                     CUstream stream, bool async) {
+    if (width > to_pitch || width > from_pitch) return CUDA_ERROR_INVALID_VALUE;
+    struct transfer transfer = copy((uintptr_t)to, (uintptr_t)from, width);
+    transfer.to.pitch = to_pitch;
+    transfer.from.pitch = from_pitch;
+    transfer.height = height;
+    return issue(async ? CALL_cuMemcpy2DAsync : CALL_cuMemcpy2D, transfer, stream, async);
+}
+
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
+    return issue(CALL_cuMemcpy, copy(to, from, size), NULL, false);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    return issue(CALL_cuMemcpyAsync, copy(to, from, size), stream, true);
+}
+
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t size) {
+    return issue(CALL_cuMemcpyHtoD, copy(to, (uintptr_t)from, size), NULL, false);
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
+    return issue(CALL_cuMemcpyHtoDAsync, copy(to, (uintptr_t)from, size), stream, true);
+}
+
+CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t size) {
+    return issue(CALL_cuMemcpyDtoH, copy((uintptr_t)to, from, size), NULL, false);
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream stream) {
+    return issue(CALL_cuMemcpyDtoHAsync, copy((uintptr_t)to, from, size), stream, true);
+}
+
+CUresult cuMemcpyDtoD_v2(CUdeviceptr to, CUdeviceptr from, size_t size) {
+    return issue(CALL_cuMemcpyDtoD, copy(to, from, size), NULL, false);
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    return issue(CALL_cuMemcpyDtoDAsync, copy(to, from, size), stream, true);
+}
+
+CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size) {
+    return issue(CALL_cuMemcpyPeer, peer_copy(to, to_context, from, from_context, size), NULL, false);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
+                           CUstream stream) {
+    return issue(CALL_cuMemcpyPeerAsync, peer_copy(to, to_context, from, from_context, size), stream, true);
+}
+
+CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t size) {
+    return issue(CALL_cuMemsetD8, fill(to, value, size), NULL, false);
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
+    return issue(CALL_cuMemsetD8Async, fill(to, value, size), stream, true);
+}

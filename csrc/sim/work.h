@@ -1,0 +1,148 @@
+/* Streams, the work queued on them, and capture.
+ *
+ * A stream numbers its work from 1. Kernels compute nothing, so they take a number and no `struct op`. Work runs only
+ * when something needs it done, together with exactly the work that is ordered before it.
+ */
+#ifndef SIM_WORK_H
+#define SIM_WORK_H
+
+#include "sim.h"
+
+/* One end of a copy. */
+struct side {
+    uint64_t address, pitch;
+    int device;   /* whose access rights apply */
+    bool tracked; /* the driver knows this memory; otherwise it is pageable */
+};
+
+struct transfer {
+    struct side to, from;
+    uint64_t width, height;
+    uint64_t stamp; /* memory with a later id did not exist when this was issued */
+    enum call call;
+    bool fill; /* a memset of `value`; `from` is unused */
+    unsigned char value;
+    void *staging; /* a copy of a pageable source, owned by the op */
+};
+
+struct op {
+    struct op *next;
+    uint64_t number;
+    enum { OP_WAIT, OP_TRANSFER, OP_CALLBACK, OP_END_OF_LAUNCH } type;
+    union {
+        struct {
+            struct stream *stream; /* a reference */
+            uint64_t number;
+        } wait;
+        struct transfer transfer;
+        struct {
+            CUhostFn function; /* this or `with_stream` */
+            CUstreamCallback with_stream;
+            CUstream stream;
+            void *argument;
+        } callback;
+        struct graph *graph; /* a reference */
+    };
+};
+
+struct stream {
+    unsigned references; /* its handle, events, waits, and the pending list */
+    uint64_t id, context_id;
+    CUcontext context;
+    unsigned flags;
+    int priority;
+    uint64_t queued, finished; /* finished < queued <=> on the context's pending list */
+    struct op *first, *last;
+    struct stream *next_pending, **pending_link;
+    bool in_callback;
+    uint64_t awaited_legacy, awaited_by_legacy; /* the implicit waits already queued */
+    uint64_t synced, seen_idle;                 /* ids drawn at its last sync, and when it last reported idle */
+    struct capture *capture;
+    struct stream *next_member;
+    size_t tip; /* its latest node in the capture */
+};
+
+struct event {
+    CUcontext context;
+    unsigned flags;
+    struct stream *stream; /* a reference; NULL unless last recorded outside a capture */
+    uint64_t number, nanoseconds;
+    uint64_t capture_id; /* 0 unless last recorded in a capture */
+    size_t tip;
+};
+
+/* Nodes are numbered from 1 in issue order, which is also a valid order to run them in. */
+struct node {
+    size_t after[2]; /* 0 for none */
+    bool is_work, has_op, reached;
+    struct op op;
+};
+
+struct graph {
+    unsigned references; /* its handle, executables and unfinished launches */
+    bool capturing;
+    struct node *nodes;
+    size_t count, room;
+    struct share *shares;
+};
+
+static inline bool sim_is_legacy(const struct stream *stream) { return stream == stream->context->legacy; }
+static inline bool sim_is_blocking(const struct stream *stream) { return !(stream->flags & CU_STREAM_NON_BLOCKING); }
+
+/* ---- queue.c */
+
+struct stream *sim_new_stream(CUcontext context, unsigned flags);
+void sim_drop_stream(struct stream *stream);
+/* Queues a copy of `op`, or a kernel if it is NULL, or adds it to the stream's capture. */
+CUresult sim_submit(struct stream *stream, const struct op *op);
+CUresult sim_queue_wait(struct stream *stream, struct stream *other, uint64_t number);
+/* Queues the implicit waits between the legacy stream and blocking streams. */
+CUresult sim_order(struct stream *stream);
+void sim_finish(struct stream *stream, uint64_t number);
+void sim_finish_context(CUcontext context);
+/* Runs all work that is not behind another thread's callback. */
+void sim_run_ready(void);
+
+/* ---- stream.c, event.c */
+
+CUresult sim_find_stream(CUstream handle, struct stream **stream);
+/* As above, for a call that queues work on the stream or waits for it. */
+CUresult sim_use_stream(CUstream handle, struct stream **stream);
+/* Blocks the host until the stream is idle, and counts a wait. */
+CUresult sim_wait_for_stream(struct stream *stream);
+/* Busy mode: earlier syncs no longer make any stream look idle. */
+void sim_forget_syncs(void);
+void sim_destroy_streams(CUcontext context);
+void sim_destroy_events(CUcontext context);
+
+/* ---- capture.c */
+
+/* Fails a "potentially unsafe" call where the thread's capture mode forbids it. */
+CUresult sim_check_unsafe(void);
+/* Fails a call that conflicts, in every mode, with a capture anywhere in the context. */
+CUresult sim_check_not_capturing(CUcontext context);
+CUresult sim_check_legacy_use(CUcontext context);
+/* Invalidates the capture, if there is one, and records the violation. */
+CUresult sim_spoil(struct capture *capture, CUresult error, const char *why);
+struct capture *sim_find_capture(uint64_t id);
+CUresult sim_capture_op(struct stream *stream, const struct op *op);
+CUresult sim_capture_record(struct stream *stream, struct event *event);
+CUresult sim_capture_wait(struct stream *stream, const struct event *event);
+/* For a stream that is being destroyed: takes it out of its capture, and discards a capture that it began. */
+void sim_leave_capture(struct stream *stream);
+
+/* ---- graph.c */
+
+void sim_drop_graph(struct graph *graph);
+/* Calls the destructors of user objects that have lost their last reference. */
+void sim_run_destructors(void);
+
+/* ---- transfer.c, kernel.c */
+
+extern bool sim_kernels_launched;
+
+void sim_run_transfer(const struct transfer *transfer);
+CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
+                     CUstream stream, bool async);
+
+#endif

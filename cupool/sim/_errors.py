@@ -1,0 +1,14 @@
+"""The simulator's own error."""
+
+from cupool._errors import CupoolError
+
+
+class NotSimulatedError(CupoolError):
+    """The program made a call that only a real GPU can serve. `call` names it."""
+
+    def __init__(self, call: str) -> None:
+        super().__init__(call)
+        self.call = call
+
+    def __str__(self) -> str:
+        return f"{self.call} needs a real GPU: cupool's simulator cannot run it"

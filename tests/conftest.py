@@ -1,0 +1,64 @@
+"""The suite runs on the simulator, or with CUPOOL_TEST_GPU=1 on the real driver."""
+
+import gc
+
+import pytest
+from support import ON_GPU
+
+import cupool.sim
+
+DEVICES = 4
+
+if not ON_GPU:
+    cupool.sim.enable(devices=DEVICES)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not ON_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU: set CUPOOL_TEST_GPU=1, or run `make gpu-check`"))
+        if ON_GPU and "sim" in getattr(item, "fixturenames", ()):
+            item.add_marker(
+                pytest.mark.skip(reason="needs the simulator, and CUPOOL_TEST_GPU=1 selects the real driver")
+            )
+
+
+def pytest_collection_finish():
+    # The `sim` fixture collects garbage around every test, and need not walk the imported modules each time.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def sim():
+    """`cupool.sim`, freshly reset. The test fails on any violation that it does not take with `sim.violations()`."""
+    cupool.sim.reset()
+    gc.collect()
+    _empty_cupys_pools()
+    cupool.sim.enable(devices=DEVICES)
+    cupool.sim.reset()
+    yield cupool.sim
+    gc.collect()
+    cupool.sim.drain()
+    violations = cupool.sim.violations()
+    cupool.sim.enable(devices=DEVICES)
+    cupool.sim.reset()
+    if violations:
+        pytest.fail("the driver's rules were broken:\n" + "\n".join(violations), pytrace=False)
+
+
+def _empty_cupys_pools():
+    """What earlier tests left cached would count against this one's capacity."""
+    import cupy
+
+    for device in sorted(cupool.sim.active_contexts() & set(range(DEVICES))):
+        with cupy.cuda.Device(device):
+            cupy.get_default_memory_pool().free_all_blocks()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()

@@ -1,3 +1,5 @@
+#include <string.h>
+
 #include "reader.h"
 
 /* Reads 1 to 18 digits, which cannot overflow. Returns where they end, or NULL. */
@@ -17,15 +19,18 @@ void parse_decimal(const char *text, const int32_t *offsets, size_t count, int64
 }
 
 void parse_hex(const char *text, const int32_t *offsets, size_t count, uint64_t *values, bool *odd) {
+    uint8_t nibbles[256];
+    memset(nibbles, 16, sizeof nibbles);
+    for (uint8_t value = 0; value < 16; value++)
+        nibbles[(uint8_t)"0123456789abcdef"[value]] = nibbles[(uint8_t)"0123456789ABCDEF"[value]] = value;
     for (size_t i = 0; i < count; i++) {
         const char *at = text + offsets[i], *end = text + offsets[i + 1];
         if (end - at > 2 && at[0] == '0' && (at[1] | 0x20) == 'x') at += 2;
         bool bad = at == end || end - at > 16;
         uint64_t sum = 0;
         for (; at < end; at++) {
-            unsigned digit = (unsigned)(*at - '0'), letter = (unsigned)((*at | 0x20) - 'a');
-            bad |= digit > 9 && letter > 5;
-            sum = sum << 4 | (digit <= 9 ? digit : letter + 10);
+            bad |= nibbles[(uint8_t)*at] > 15;
+            sum = sum << 4 | nibbles[(uint8_t)*at];
         }
         values[i] = sum;
         odd[i] = bad;

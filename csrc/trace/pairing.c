@@ -2,7 +2,7 @@
 
 #include "reader.h"
 
-enum { FREED_SIZE = 1 << 20, FIRST_SIZE = 1 << 10 };
+enum { FREED_SIZE = 1 << 16, FIRST_SIZE = 1 << 10, SPARSE_UP_TO = 1 << 16 };
 
 static uint64_t hash(const trace_event *event) {
     uint64_t mixed = (event->pointer ^ (uint64_t)event->device << 52) * 0x9e3779b97f4a7c15u;
@@ -26,11 +26,13 @@ static bool make_room(pairing *self) {
     trace_event *live = room < UINT32_MAX ? realloc(self->live, room * sizeof *live) : NULL;
     if (!live) return false;
     self->live = live;
-    uint32_t *index = calloc(2 * room, sizeof *index);
+    /* A sparse index rarely probes twice, which is worth its memory while it is small. */
+    size_t index_size = room * (room <= SPARSE_UP_TO ? 8 : 2);
+    uint32_t *index = calloc(index_size, sizeof *index);
     if (!index) return false;
     free(self->index);
     self->index = index;
-    self->index_size = 2 * room;
+    self->index_size = index_size;
     self->live_room = room;
     for (size_t i = 0; i < self->live_count; i++) *find(self, &live[i]) = (uint32_t)i + 1;
     return true;
@@ -58,78 +60,83 @@ static void note(pairing *self, enum oddity oddity, const trace_event *event) {
     if (self->odd_count[oddity]++ == 0) self->odd_row[oddity] = event->row;
 }
 
-static trace_event end_block(pairing *self, uint32_t *entry, trace_event event) {
+static void end_block(pairing *self, uint32_t *entry, const trace_event *event, trace_event *out) {
     const trace_event *block = &self->live[*entry - 1];
-    event.kind = EVENT_FREE;
-    event.block = block->block;
-    event.size = block->size;
-    event.site = block->site;
+    *out = *event;
+    out->kind = EVENT_FREE;
+    out->block = block->block;
+    out->size = block->size;
+    out->site = block->site;
     remove_block(self, entry);
-    return event;
 }
 
 /* These two return the end of what they wrote. */
 
-static trace_event *on_allocate(pairing *self, trace_event event, trace_event *out) {
-    uint32_t *entry = find(self, &event);
-    event.displaced = *entry != 0;
-    if (event.displaced) {
-        note(self, ODD_REUSED, &event);
-        trace_event implied = event;
-        implied.stream = self->live[*entry - 1].stream;
-        *out++ = end_block(self, entry, implied);
-        entry = find(self, &event);
+static trace_event *on_allocate(pairing *self, const trace_event *event, trace_event *out) {
+    uint32_t *entry = find(self, event);
+    bool displaced = *entry != 0;
+    if (displaced) {
+        note(self, ODD_REUSED, event);
+        int32_t stream = self->live[*entry - 1].stream;
+        end_block(self, entry, event, out);
+        out++->stream = stream;
+        entry = find(self, event);
     }
-    event.block = self->blocks++;
-    self->bytes += event.size;
-    self->live[self->live_count++] = *out++ = event;
+    trace_event *block = &self->live[self->live_count++];
+    *out = *event;
+    *block = *event;
+    out->block = block->block = self->blocks++;
+    block->displaced = displaced;
+    self->bytes += event->size;
     *entry = (uint32_t)self->live_count;
-    return out;
+    return out + 1;
 }
 
-static trace_event *on_free(pairing *self, trace_event event, trace_event *out) {
-    if (event.size == 0 && self->empty_blocks > 0) {
+static trace_event *on_free(pairing *self, const trace_event *event, trace_event *out) {
+    if (event->size == 0 && self->empty_blocks > 0) {
         self->empty_blocks--;
         return out;
     }
-    uint32_t *entry = find(self, &event);
-    uint64_t mark = hash(&event), *freed = &self->freed[mark % FREED_SIZE];
+    uint32_t *entry = find(self, event);
+    uint64_t mark = hash(event), *freed = &self->freed[mark % FREED_SIZE];
     if (*entry) {
         trace_event *block = &self->live[*entry - 1];
-        if (event.size != block->size && block->displaced) {
+        if (event->size != block->size && block->displaced) {
             block->displaced = false;
             return out;
         }
-        if (event.size != block->size && event.size != 0) note(self, ODD_SIZE, &event);
-        *out++ = end_block(self, entry, event);
-    } else if (event.size == 0 || event.pointer == 0) {
+        if (event->size != block->size && event->size != 0) note(self, ODD_SIZE, event);
+        end_block(self, entry, event, out++);
+    } else if (event->size == 0 || event->pointer == 0) {
         return out;
     } else if (*freed == mark) {
-        note(self, ODD_FREED_TWICE, &event);
+        note(self, ODD_FREED_TWICE, event);
     } else {
-        note(self, ODD_EARLIER, &event);
-        event.kind = EVENT_FREE_EARLIER;
-        event.block = self->blocks++;
-        self->bytes += event.size;
-        *out++ = event;
+        note(self, ODD_EARLIER, event);
+        *out = *event;
+        out->kind = EVENT_FREE_EARLIER;
+        out++->block = self->blocks++;
+        self->bytes += event->size;
     }
     *freed = mark;
     return out;
 }
 
 int64_t pairing_feed(pairing *self, const trace_event *in, size_t count, trace_event *out) {
+    enum { AHEAD = 8 };
     trace_event *start = out;
-    for (size_t i = 0; i < count; i++) {
-        trace_event event = in[i];
+    for (const trace_event *event = in; event < in + count; event++) {
         if (!make_room(self)) return PAIRING_NO_MEMORY;
-        if (event.kind == EVENT_FAILURE) {
-            event.block = -1;
-            *out++ = event;
-        } else if (event.size > INT64_MAX - self->bytes) {
+        if (in + count - event > AHEAD) __builtin_prefetch(&self->index[hash(event + AHEAD) & (self->index_size - 1)]);
+        if (event->kind == EVENT_FAILURE) {
+            *out = *event;
+            out++->block = -1;
+        } else if (event->kind != EVENT_FREE && event->size > INT64_MAX - self->bytes) {
             return PAIRING_OVERFLOW;
-        } else if (event.kind == EVENT_FREE) {
+        } else if (event->kind == EVENT_FREE) {
+            if (event->size > INT64_MAX - self->bytes && !*find(self, event)) return PAIRING_OVERFLOW;
             out = on_free(self, event, out);
-        } else if (event.size == 0) {
+        } else if (event->size == 0) {
             self->empty_blocks++;
         } else {
             out = on_allocate(self, event, out);

@@ -31,16 +31,21 @@ def read_lifetimes(table: Table) -> _model.Lifetimes:
         for name in known[1:]
         if name in table.names
     }
+    ids = _ids(batches)
+    if _ends_with_totals(ids, columns):
+        table.source.warn("this row sums the others, and is left out", batches[-1].lines[-1])
+        ids.pop()
+        columns = {name: values[:-1] for name, values in columns.items()}
     offset = columns.get("offset")
     return _model.Lifetimes(
-        _ids(batches),
+        ids,
         columns["lower"],
         columns["upper"],
         columns["size"],
         columns.get("alignment"),
         # Offsets that are not all there are no plan.
         offset if offset is not None and (offset >= 0).all() else None,
-        {table.titles[table.names.index(name)]: _texts(batches, name) for name in extra},
+        {table.titles[table.names.index(name)]: _texts(batches, name)[: len(ids)] for name in extra},
         tuple(table.source.warnings),
     )
 
@@ -58,6 +63,12 @@ def _numbers(batch: Batch, names: list[str]) -> dict[str, NDArray[np.int64]]:
     if "offset" in names:
         columns["offset"] = batch.integers("offset", empty=-1)
     return columns
+
+
+def _ends_with_totals(ids: list[str], columns: dict[str, NDArray[np.int64]]) -> bool:
+    if len(ids) < 3 or not any(word in ids[-1].lower() for word in ("total", "sum")):
+        return False
+    return all(columns[name][-1] == columns[name][:-1].sum() for name in LAYOUT[1:])
 
 
 def _texts(batches: list[Batch], name: str) -> list[str]:

@@ -63,6 +63,7 @@ class Log:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.only_device: int | None = None
         self.timed = True
         self.allocations = self.frees = self.failures = 0
         self.streams: dict[int, int] = {}
@@ -97,6 +98,8 @@ class Log:
     def _pair(self, rows: Rows) -> Events:
         given = rows.events
         given["row"] = np.arange(len(given))
+        if self.only_device is not None:
+            given = given[given["device"] == self.only_device]
         counts = np.bincount(given["kind"], minlength=EARLIER + 1).tolist()
         self.allocations += counts[ALLOCATE]
         self.frees += counts[FREE]
@@ -108,9 +111,8 @@ class Log:
         if count == lib.PAIRING_NO_MEMORY:
             raise self.source.error("there is not enough memory to keep track of its live blocks")
         if count == lib.PAIRING_OVERFLOW:
-            line = (
-                rows.lines[int(np.where(given["kind"] == FAILURE, 0, given["size"]).argmax())] if rows.lines else None
-            )
+            largest = given["row"][np.where(given["kind"] == FAILURE, 0, given["size"]).argmax()]
+            line = rows.lines[int(largest)] if rows.lines else None
             raise self.source.error("the live sizes add up to more than 64 bits can hold", line)
         paired = paired[:count]
         paired["site"][paired["kind"] == FREE_EARLIER] = BEFORE
@@ -118,7 +120,7 @@ class Log:
 
     def live(self) -> Iterator[Events]:
         """The allocations that are not yet freed, in no order."""
-        count, step = self._pairing.live_count, 1 << 18
+        count, step = self._pairing.live_count, 1 << 15
         for start in range(0, count, step):
             memory = ffi.buffer(self._pairing.live + start, min(step, count - start) * EVENT.itemsize)
-            yield np.frombuffer(memory, EVENT).copy()
+            yield np.frombuffer(bytes(memory), EVENT)

@@ -1,6 +1,7 @@
 """RMM's CSV log, and cupool's own, which adds columns to it."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,8 @@ class RmmLog(Log):
     def _rows(self) -> Iterator[Rows]:
         labels = ["action", "stream", "device", "site", *filter(None, [self._marker])]
         line = self._table.header_line
-        for batch in self._table.batches([*labels, "time", "pointer", "size", "held"], labels, may_be_cut=True):
+        batches = self._table.batches([*labels, "time", "pointer", "size", "held"], labels, may_be_cut=True)
+        for batch in _ahead(batches):
             try:
                 yield self._convert(batch)
             except CellError as error:
@@ -95,14 +97,23 @@ class RmmLog(Log):
             # An epoch time's size gives its unit away.
             self._unit = next((unit for unit in (1e-9, 1e-6, 1e-3) if self._start * unit > 1e8), 1.0)
         seconds = (moments - self._start) * self._unit
-        if self._start < _DAY:
-            steps = np.diff(seconds, prepend=self._latest)
-            seconds += _DAY * np.cumsum(np.where(steps < -_DAY / 2, np.round(-steps / _DAY), 0))
-            # A row from just before midnight that was written after one from just past it.
-            seconds -= _DAY * np.cumsum((steps > _DAY - 1) & (steps < _DAY))
+        steps = np.diff(seconds, prepend=self._latest)
+        if self._start < _DAY and steps.min() < -_DAY / 2:
+            # Midnight passed. A row from just before it may be written after one from just past it.
+            late = (steps > _DAY - 1) & (steps < _DAY)
+            seconds += _DAY * np.cumsum(np.where(steps < -_DAY / 2, np.round(-steps / _DAY), 0) - late)
         seconds = np.maximum.accumulate(np.maximum(seconds, self._latest))
         self._latest = float(seconds[-1])
         return seconds
+
+
+def _ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Split the next batch while the caller works on this one. zlib and Arrow both release the GIL."""
+    with ThreadPoolExecutor(1) as worker:
+        coming = worker.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = worker.submit(next, batches, None)
+            yield batch
 
 
 def _action(text: str) -> int:

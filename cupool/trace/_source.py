@@ -15,7 +15,7 @@ MAX_UNPACKED_BYTES = 64 << 30
 # Real traces pack 5 to 100 times. The ratio tells, long before the limit, a file that unpacks without end.
 MAX_PACKING_RATIO = 250
 RATIO_APPLIES_FROM = 1 << 30
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 2 << 20
 
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {

@@ -74,7 +74,7 @@ class Batch:
                 values[index] = read(_cells.decode(cell))
             except ValueError as error:
                 raise self.error(name, int((rows == index).argmax()), str(error)) from None
-        return values[rows]
+        return values.take(rows)
 
     def integers(self, name: str, empty: int | None = None, clamp: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """An empty cell reads as `empty`. In the rows marked in `clamp`, a number may pass 64 bits."""
@@ -138,10 +138,10 @@ class Table:
         for piece in pieces:
             text = rest + piece
             end = _last_row_end(text)
-            if end:
-                self._check_line_lengths(text[:end])
-                yield text[:end]
-            rest = text[end:]
+            chunk, rest = text[:end], text[end:]
+            if chunk:
+                self._check_line_lengths(chunk)
+                yield chunk
             self._check_line_lengths(rest)
         # A machine that crashes can leave zeros where the end of a file should be.
         if rest := rest.rstrip(b"\0\x1a"):
@@ -204,7 +204,7 @@ class Table:
             if unended and (self.source.cut_off or (may_be_cut and self._is_partial(chunk))):
                 self.source.cut_off = True
                 return
-            count = chunk.count(b"\n") + unended
+            count = _count(chunk, b"\n") + unended
             lines: Sequence[int] = range(self._line, self._line + count)
             columns = self._split_regular(chunk, count, places, labels)
             if columns is None:
@@ -225,7 +225,7 @@ class Table:
         self, chunk: bytes, count: int, places: dict[str, int], labels: Collection[str]
     ) -> dict[str, Any] | None:
         """The fast way, where every line is a full row. None for any other chunk."""
-        if chunk.startswith(b"\n\n") or (b'"' in chunk and chunk.count(b'"') % 2):
+        if chunk.startswith(b"\n\n") or (b'"' in chunk and _count(chunk, b'"') % 2):
             return None
         label = pa.dictionary(pa.int32(), pa.binary())
         types = {str(place): label if name in labels else pa.binary() for name, place in places.items()}
@@ -283,6 +283,11 @@ class Table:
             column = pa.array([row[place].encode("latin-1") for row in rows], pa.binary())
             columns[name] = column.dictionary_encode() if name in labels else column
         return columns, lines
+
+
+def _count(text: bytes, character: bytes) -> int:
+    """Several times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == character[0]))
 
 
 def _is_runaway(row: list[str], separator: str, width: int) -> bool:

@@ -37,6 +37,13 @@ def test_optional_and_unknown_columns(tmp_path):
     assert (found.alignment.tolist(), found.offset.tolist()) == ([1, 64], [0, 64])
 
 
+def test_a_row_of_totals_is_no_buffer(tmp_path):
+    found = load(tmp_path, FILE + "Total,5,14,4100\n")
+    assert (len(found), len(found.ids)) == (3, 3)
+    assert "line 5: this row sums the others" in found.warnings[0]
+    assert len(load(tmp_path, FILE + "total,0,1,4100\n")) == 4
+
+
 def test_no_buffers(tmp_path):
     assert len(load(tmp_path, "id,lower,upper,size\n")) == 0
 

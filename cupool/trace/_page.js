@@ -1,0 +1,98 @@
+"use strict";
+const data = JSON.parse(document.getElementById("data").textContent);
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+const BLUE = "#2563eb", ORANGE = "#e08a00", RED = "#c62828", GRID = "#eceff4";
+const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
+
+const powerOf = (bytes) => Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
+
+function formatBytes(bytes, digits = 2) {
+  const power = powerOf(bytes);
+  return `${(bytes / 1024 ** power).toFixed(power ? digits : 0)} ${UNITS[power]}`;
+}
+
+function layout(rest) {
+  return {
+    margin: { l: 10, r: 10, t: 28, b: 10 },
+    font: { family: "system-ui, sans-serif", size: 12, color: "#586174" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hovermode: "x unified",
+    ...rest,
+  };
+}
+
+function drawTimeline(axis) {
+  const top = Math.max(data.peak.bytes, largest(data.held ?? []));
+  const unit = UNITS[powerOf(top)], scale = 1024 ** powerOf(top);
+  const line = (name, bytes, color, rest) => ({
+    name,
+    x: data[axis],
+    y: bytes.map((value) => value / scale),
+    mode: "lines",
+    line: { color, width: 1.5, shape: "hv" },
+    hovertemplate: `%{y:,.3f} ${unit}`,
+    ...rest,
+  });
+  const traces = [line("Live", data.live, BLUE, { fill: "tozeroy", fillcolor: BLUE + "22" })];
+  if (data.held) traces.push(line("Held by the allocator", data.held, ORANGE));
+  if (data.failures.length) {
+    traces.push({
+      name: "Failed request",
+      x: data.failures.map((failure) => failure[axis]),
+      y: data.failures.map((failure) => failure.live / scale),
+      text: data.failures.map((failure) => formatBytes(failure.bytes)),
+      mode: "markers",
+      marker: { color: RED, symbol: "x", size: 10 },
+      cliponaxis: false,
+      hovertemplate: "%{text}",
+    });
+  }
+  const peak = {
+    x: data.peak[axis],
+    y: data.peak.bytes / scale,
+    text: `Peak ${formatBytes(data.peak.bytes)}`,
+    ax: 0,
+    ay: -22,
+    arrowwidth: 1,
+    bgcolor: "#fffc",
+    font: { color: "#1b2230" },
+  };
+  const xTitle = axis === "time" ? "Seconds" : "Events";
+  Plotly.react("timeline", traces, layout({
+    showlegend: true,
+    xaxis: { title: { text: xTitle }, automargin: true, gridcolor: GRID, zeroline: false, exponentformat: "none" },
+    yaxis: { title: { text: unit }, automargin: true, gridcolor: GRID, range: [0, (1.15 * top) / scale || 1] },
+    annotations: data.live.length ? [peak] : [],
+  }), CONFIG);
+}
+
+function drawSizes() {
+  const x = data.sizes.map(([from]) => formatBytes(from, 0));
+  const allocations = data.sizes.reduce((sum, [, count]) => sum + count, 0);
+  const bars = (name, column, whole, color, describe) => ({
+    type: "bar",
+    name,
+    x,
+    y: data.sizes.map((row) => row[column] / (whole || 1)),
+    customdata: data.sizes.map((row) => describe(row[column])),
+    marker: { color },
+    hovertemplate: "%{y:.1%} (%{customdata})",
+  });
+  Plotly.newPlot("sizes", [
+    bars("Share of allocations", 1, allocations, "#9aa5b8", (count) => count.toLocaleString("en")),
+    bars("Share of bytes at the peak", 2, data.peak.bytes, BLUE, (bytes) => formatBytes(bytes)),
+  ], layout({
+    xaxis: { type: "category", title: { text: "Block size, from this to twice this" }, automargin: true },
+    yaxis: { tickformat: ".0%", automargin: true, gridcolor: GRID },
+  }), { ...CONFIG, displayModeBar: false });
+}
+
+const firstAxis = data.time ? "time" : "event";
+document.getElementById("axis").hidden = !data.time;
+for (const choice of document.getElementsByName("axis")) {
+  choice.checked = choice.value === firstAxis;
+  choice.addEventListener("change", () => drawTimeline(choice.value));
+}
+drawTimeline(firstAxis);
+drawSizes();

@@ -11,7 +11,7 @@ for _power, _letter in enumerate("kmgt", 1):
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
 
 
-def parse_bytes(value: int | str, name: str = "size", also: str = "") -> int:
+def parse_bytes(value: object, name: str = "size", also: str = "") -> int:
     """Read `2**30`, `"8GiB"` or `"1.5 GB"`. The error calls the value `name`, and lists `also` as accepted."""
     count = -1
     if isinstance(value, str):

@@ -1,0 +1,154 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <string.h>
+
+cp_driver_table cp_cu;
+static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool found;
+static atomic_int device_count;
+static unsigned started_in; /* the generation that called cuInit */
+static _Atomic(void *) contexts[CP_MAX_DEVICES];
+
+static const char *error_name(int result) {
+    const char *name = NULL;
+    return cp_cu.GetErrorName(result, &name) || !name ? "an unknown error" : name;
+}
+
+cp_status cp_driver_status(const char *call, int result) {
+    if (!result) return CP_OK;
+    cp_status status = result == CU_OUT_OF_MEMORY ? CP_NO_MEMORY : CP_DRIVER_ERROR;
+    return cp_fail(status, "%s failed with %s (%d)", call, error_name(result), result);
+}
+
+static cp_status load(void) {
+    static const struct {
+        const char *symbol;
+        size_t offset;
+    } entries[] = {
+#define X(name, suffix, parameters) {"cu" #name #suffix, offsetof(cp_driver_table, name)},
+        CP_DRIVER_CALLS(X)
+#undef X
+    };
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) return cp_fail(CP_NO_DRIVER, "no CUDA driver was found (%s)", dlerror());
+    for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
+        void *function = dlsym(library, entries[i].symbol);
+        if (!function) return cp_fail(CP_NO_DRIVER, "the CUDA driver is older than CUDA 12: no %s", entries[i].symbol);
+        memcpy((char *)&cp_cu + entries[i].offset, &function, sizeof function);
+    }
+    found = true;
+    return CP_OK;
+}
+
+static cp_status start(void) {
+    int count = 0, result = cp_cu.Init(0);
+    if (result == 3 && cp_generation) return cp_fail_forked(); /* another library started CUDA in the parent */
+    if (!result) result = cp_cu.DeviceGetCount(&count);
+    if (result) return cp_fail(CP_NO_DRIVER, "the CUDA driver did not start: %s (%d)", error_name(result), result);
+    if (!count) return cp_fail(CP_NO_DRIVER, "the CUDA driver sees no device");
+    started_in = cp_generation;
+    device_count = CP_MIN(count, CP_MAX_DEVICES);
+    return CP_OK;
+}
+
+static cp_status locked(cp_status (*step)(void)) {
+    pthread_mutex_lock(&start_lock);
+    cp_status status = step();
+    pthread_mutex_unlock(&start_lock);
+    return status;
+}
+
+static cp_status load_once(void) { return found ? CP_OK : load(); }
+
+static bool forked(void) { return device_count && started_in != cp_generation; }
+
+cp_status cp_driver_find(void) { return found ? CP_OK : locked(load_once); }
+
+cp_status cp_driver_start(void) {
+    if (forked()) return cp_fail_forked();
+    CP_TRY(cp_driver_find());
+    return locked(start);
+}
+
+int cp_device_count(void) { return forked() ? 0 : device_count; }
+
+cp_status cp_driver_describe(int *version, int *devices) {
+    CP_TRY(cp_driver_start());
+    *devices = device_count;
+    return CU(DriverGetVersion, version);
+}
+
+cp_status cp_device_describe(int device, cp_device_info *info) {
+    CP_TRY(cp_driver_start());
+    if (device < 0 || device >= device_count)
+        return cp_fail(CP_BAD_DEVICE, "there is no device %d: the ids are 0 to %d", device, device_count - 1);
+    size_t total;
+    CP_TRY(CU(DeviceGetName, info->name, sizeof info->name, device));
+    CP_TRY(CU(DeviceTotalMem, &total, device));
+    info->total_bytes = total;
+    return CU(DeviceGetAttribute, &info->vmm, CU_ATTRIBUTE_VMM, device);
+}
+
+uint64_t cp_active_devices(void) {
+    int count = device_count;
+    uint64_t devices = 0;
+    if (!found || forked() || (!count && cp_cu.DeviceGetCount(&count))) return 0;
+    for (int device = 0; device < CP_MIN(count, CP_MAX_DEVICES); device++) {
+        unsigned flags;
+        int active = 0;
+        if (cp_cu.DevicePrimaryCtxGetState(device, &flags, &active)) active = contexts[device] != NULL;
+        devices |= (uint64_t)(active != 0) << device;
+    }
+    return devices;
+}
+
+int cp_current_device(void) {
+    void *context = NULL;
+    int device = -1;
+    if (!cp_device_count() || cp_cu.CtxGetCurrent(&context) || !context || cp_cu.CtxGetDevice(&device)) return -1;
+    return device < CP_MAX_DEVICES ? device : -1;
+}
+
+static cp_status retain(int device) {
+    void *context;
+    CP_TRY(CU(DevicePrimaryCtxRetain, &context, device));
+    contexts[device] = context;
+    return CP_OK;
+}
+
+cp_status cp_context_open(int device, uint64_t *id) {
+    CP_TRY(retain(device));
+    return CU(CtxGetId, contexts[device], id);
+}
+
+cp_status cp_context_check(int device, uint64_t id) {
+    uint64_t now;
+    int result = cp_cu.CtxGetId(contexts[device], &now);
+    bool destroyed = result == 201 || result == 709; /* INVALID_CONTEXT, CONTEXT_IS_DESTROYED */
+    if (result && !destroyed) return cp_driver_status("cuCtxGetId", result);
+    return destroyed || now != id ? CP_CONTEXT_LOST : CP_OK;
+}
+
+cp_status cp_enter(cp_scope *scope, int device) {
+    *scope = (cp_scope){.mode = CU_CAPTURE_MODE_RELAXED};
+    if (device < 0) return CP_OK;
+    CP_TRY(CU(ThreadExchangeStreamCaptureMode, &scope->mode));
+    scope->relaxed = true;
+    if (!contexts[device]) CP_TRY(retain(device));
+    void *current;
+    CP_TRY(CU(CtxGetCurrent, &current));
+    if (current == contexts[device]) return CP_OK;
+    CP_TRY(CU(CtxPushCurrent, contexts[device]));
+    scope->pushed = true;
+    return CP_OK;
+}
+
+/* There is nobody to report a failure to, so each step gets a second try. */
+void cp_leave(cp_scope *scope) {
+    void *context;
+    if (scope->pushed && cp_cu.CtxPopCurrent(&context)) cp_cu.CtxPopCurrent(&context);
+    if (scope->relaxed && cp_cu.ThreadExchangeStreamCaptureMode(&scope->mode))
+        cp_cu.ThreadExchangeStreamCaptureMode(&scope->mode);
+}

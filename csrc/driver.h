@@ -1,0 +1,116 @@
+/* The CUDA entry points, from dlopen("libcuda.so.1"). The types are declared here so that no toolkit is needed. */
+#ifndef CUPOOL_DRIVER_H
+#define CUPOOL_DRIVER_H
+#include "base.h"
+
+enum { CP_MAX_DEVICES = 64 };
+
+enum {
+    CU_OUT_OF_MEMORY = 2,
+    CU_NOT_READY = 600,
+    CU_CAPTURE_IMPLICIT = 906,
+    CU_STREAM_LEGACY_HANDLE = 1,
+    CU_STREAM_PER_THREAD_HANDLE = 2,
+    CU_CAPTURE_ACTIVE = 1,
+    CU_CAPTURE_MODE_RELAXED = 2,
+    CU_ATTRIBUTE_VMM = 102,
+    CU_ATTRIBUTE_VMM_RDMA = 110,
+    CU_EVENT_NO_TIMING = 2,
+    CU_ATTACH_GLOBAL = 1,
+    CU_HOST_PORTABLE = 1,
+    CU_ALLOCATION_PINNED = 1,
+    CU_LOCATION_DEVICE = 1,
+    CU_ACCESS_READ_WRITE = 3,
+    CU_USER_OBJECT_NO_SYNC = 1,
+    CU_USER_OBJECT_MOVE = 1,
+};
+
+typedef struct {
+    int type, handle_types, location_type, device;
+    void *win32;
+    unsigned char compression, rdma;
+    unsigned short usage;
+    unsigned char reserved[4];
+} cu_properties;
+
+typedef struct {
+    int location_type, device, flags;
+} cu_access;
+
+/* Name, the suffix of its symbol, parameters. Streams are passed as integers. */
+#define CP_DRIVER_CALLS(X)                                                                                             \
+    X(Init, , (unsigned))                                                                                              \
+    X(DriverGetVersion, , (int *))                                                                                     \
+    X(GetErrorName, , (int, const char **))                                                                            \
+    X(DeviceGetCount, , (int *))                                                                                       \
+    X(DeviceGetName, , (char *, int, int))                                                                             \
+    X(DeviceGetAttribute, , (int *, int, int))                                                                         \
+    X(DeviceTotalMem, _v2, (size_t *, int))                                                                            \
+    X(DeviceCanAccessPeer, , (int *, int, int))                                                                        \
+    X(DevicePrimaryCtxRetain, , (void **, int))                                                                        \
+    X(DevicePrimaryCtxGetState, , (int, unsigned *, int *))                                                            \
+    X(CtxGetCurrent, , (void **))                                                                                      \
+    X(CtxGetDevice, , (int *))                                                                                         \
+    X(CtxGetId, , (void *, uint64_t *))                                                                                \
+    X(CtxPushCurrent, _v2, (void *))                                                                                   \
+    X(CtxPopCurrent, _v2, (void **))                                                                                   \
+    X(CtxSynchronize, , (void))                                                                                        \
+    X(MemGetInfo, _v2, (size_t *, size_t *))                                                                           \
+    X(MemAlloc, _v2, (uint64_t *, size_t))                                                                             \
+    X(MemAllocManaged, , (uint64_t *, size_t, unsigned))                                                               \
+    X(MemFree, _v2, (uint64_t))                                                                                        \
+    X(MemHostAlloc, , (void **, size_t, unsigned))                                                                     \
+    X(MemFreeHost, , (void *))                                                                                         \
+    X(MemGetAllocationGranularity, , (size_t *, const cu_properties *, int))                                           \
+    X(MemAddressReserve, , (uint64_t *, size_t, size_t, uint64_t, uint64_t))                                           \
+    X(MemAddressFree, , (uint64_t, size_t))                                                                            \
+    X(MemCreate, , (uint64_t *, size_t, const cu_properties *, uint64_t))                                              \
+    X(MemRelease, , (uint64_t))                                                                                        \
+    X(MemMap, , (uint64_t, size_t, size_t, uint64_t, uint64_t))                                                        \
+    X(MemUnmap, , (uint64_t, size_t))                                                                                  \
+    X(MemSetAccess, , (uint64_t, size_t, const cu_access *, size_t))                                                   \
+    X(StreamGetId, , (uintptr_t, uint64_t *))                                                                          \
+    X(StreamQuery, , (uintptr_t))                                                                                      \
+    X(StreamWaitEvent, , (uintptr_t, void *, unsigned))                                                                \
+    X(StreamIsCapturing, , (uintptr_t, int *))                                                                         \
+    X(StreamGetCaptureInfo, _v2, (uintptr_t, int *, uint64_t *, void **, const void **, size_t *))                     \
+    X(ThreadExchangeStreamCaptureMode, , (int *))                                                                      \
+    X(EventCreate, , (void **, unsigned))                                                                              \
+    X(EventRecord, , (void *, uintptr_t))                                                                              \
+    X(EventQuery, , (void *))                                                                                          \
+    X(EventSynchronize, , (void *))                                                                                    \
+    X(EventDestroy, _v2, (void *))                                                                                     \
+    X(UserObjectCreate, , (void **, void *, void (*)(void *), unsigned, unsigned))                                     \
+    X(UserObjectRelease, , (void *, unsigned))                                                                         \
+    X(GraphRetainUserObject, , (void *, void *, unsigned, unsigned))
+
+typedef struct {
+#define X(name, suffix, parameters) int(*name) parameters;
+    CP_DRIVER_CALLS(X)
+#undef X
+} cp_driver_table;
+
+extern cp_driver_table cp_cu;
+
+/* Calls cuNAME. Its failure becomes a status and a message. */
+#define CU(name, ...) cp_driver_status("cu" #name, cp_cu.name(__VA_ARGS__))
+cp_status cp_driver_status(const char *call, int result);
+
+/* 0 until the driver has started. */
+int cp_device_count(void);
+/* The device of this thread's context, or -1 if it has none. */
+int cp_current_device(void);
+/* Retains the device's primary context for the life of the process, and gives the number that a reset changes. */
+cp_status cp_context_open(int device, uint64_t *id);
+cp_status cp_context_check(int device, uint64_t id);
+
+/* Within a scope the device's context is current and the thread is in relaxed capture mode. Device -1 changes
+ * nothing. Leave a scope whether or not entering it succeeded. */
+typedef struct {
+    int mode;
+    bool relaxed, pushed;
+} cp_scope;
+cp_status cp_enter(cp_scope *scope, int device);
+void cp_leave(cp_scope *scope);
+
+#endif

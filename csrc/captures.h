@@ -1,0 +1,25 @@
+/* The stream captures that are open in this process, as far as callers have announced them.
+ *
+ * A query or a wait at the wrong moment ruins a capture, and asking the driver first leaves a gap in which another
+ * thread can begin one. So such calls are made while holding the list, and an announcement waits for them. */
+#ifndef CUPOOL_CAPTURES_H
+#define CUPOOL_CAPTURES_H
+#include "driver.h"
+
+typedef struct cp_capture {
+    uintptr_t stream;
+    int device;
+    uint32_t thread;
+    struct cp_capture *next;
+} cp_capture;
+
+extern atomic_int cp_open_captures;
+
+/* Returns the list, to which nothing is added until it is let go. Holds nest. */
+const cp_capture *cp_captures_hold(void);
+void cp_captures_let_go(void);
+
+/* Whether `stream`, in the current context, may be queried, recorded or waited on. The list must be held. */
+bool cp_stream_is_plain(uintptr_t stream);
+
+#endif

@@ -1,0 +1,25 @@
+/* From a device id to its pool, which is made on first use. Host memory has one pool, under id 0. */
+#ifndef CUPOOL_REGISTRY_H
+#define CUPOOL_REGISTRY_H
+#include "pool.h"
+
+struct cp_registry {
+    _Atomic(cp_pool *) pools[CP_MAX_DEVICES]; /* written once each, under the write lock */
+    cp_options options;
+    pthread_rwlock_t lock;
+    cp_registry *next; /* the owner's */
+};
+
+cp_registry *cp_registry_new(const cp_options *options);
+
+/* The pool if it exists: one atomic load. */
+static inline cp_pool *cp_registry_peek(cp_registry *registry, int device) {
+    return (unsigned)device < CP_MAX_DEVICES ? atomic_load_explicit(&registry->pools[device], memory_order_acquire)
+                                             : NULL;
+}
+
+/* As cp_pool_close, for every pool. Once it returns true, collect the keepers and destroy the registry. */
+bool cp_registry_close(cp_registry *registry);
+void cp_registry_destroy(cp_registry *registry);
+
+#endif

@@ -1,1 +1,42 @@
-"""A CUDA caching allocator for CuPy."""
+"""A CUDA caching allocator for CuPy, which holds little more than the arrays that are alive.
+
+Importing it loads neither CuPy nor the driver.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cupool._base import Stats
+from cupool._errors import CupoolError, DriverError
+from cupool._host import HostPool, PinnedMemoryPool, host_pool
+from cupool._install import install, ipc_memory, uninstall
+from cupool._pool import DevicePool, MemoryPool
+
+if TYPE_CHECKING:
+    from cupool.trace import record
+
+__all__ = [
+    "CupoolError",
+    "DevicePool",
+    "DriverError",
+    "HostPool",
+    "MemoryPool",
+    "PinnedMemoryPool",
+    "Stats",
+    "host_pool",
+    "install",
+    "ipc_memory",
+    "record",
+    "uninstall",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The heavier parts load on first use."""
+    if name == "record":
+        return importlib.import_module("cupool.trace").record
+    if name in ("integrations", "plan", "sim", "trace"):
+        return importlib.import_module(f"cupool.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("cupool")
+    raise AttributeError(f"module 'cupool' has no attribute {name!r}")

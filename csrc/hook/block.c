@@ -1,0 +1,126 @@
+/* The object that owns a block, and frees it when it dies. */
+#include "hook.h"
+
+#include <structmember.h>
+
+Block *cp_block_new(Allocator *allocator, int device) {
+    Block *block = PyObject_Malloc(sizeof *block);
+    if (!block) return (Block *)PyErr_NoMemory();
+    PyObject_Init((PyObject *)block, cp_cupy.get_device && !allocator->host ? cp_cupy.block_type : cp_plain_block_type);
+    block->ptr = 0;
+    block->size = 0;
+    block->device = device;
+    block->span = NULL;
+    block->pool = NULL;
+    block->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
+    return block;
+}
+
+/* A stream that CuPy cannot name might be any stream. */
+static void or_unseen(bool known, cp_stream *stream) {
+    if (known) return;
+    PyErr_Clear();
+    stream->unseen = true;
+}
+
+static void give_back(Block *block, cp_span *span) {
+    cp_stream streams[2];
+    bool host = block->allocator->host;
+    int current = host || cp_device_count() > 1 ? cp_current_device() : block->device, count = 1;
+    or_unseen(cp_current_stream(host ? current : block->device, streams), streams);
+    /* A copy from another device runs on that device's stream. */
+    if (!host && current >= 0 && current != block->device)
+        or_unseen(cp_current_stream(current, &streams[count++]), streams + 1);
+    if (count > 1 || streams->unseen || !cp_pool_try_free(block->pool, span, streams->handle)) {
+        for (int i = 0; i < count; i++)
+            if (!streams[i].unseen) or_unseen(cp_stream_prepare(&streams[i]), &streams[i]);
+        PyThreadState *thread = PyEval_SaveThread();
+        cp_pool_free(block->pool, span, streams, count);
+        PyEval_RestoreThread(thread);
+        cp_release_keepers(block->pool);
+    }
+    for (int i = 0; i < count; i++) Py_XDECREF((PyObject *)streams[i].keeper);
+}
+
+static void tell_hooks(Block *block, const char *method, intptr_t address) {
+    PyObject *result = PyObject_CallMethod((PyObject *)block->allocator, "_tell_hooks", "sinnn", method, block->device,
+                                           (Py_ssize_t)block->size, (Py_ssize_t)address, (Py_ssize_t)block);
+    if (!result) PyErr_WriteUnraisable(NULL);
+    Py_XDECREF(result);
+}
+
+static void release(Block *block) {
+    cp_span *span = block->span;
+    intptr_t address = block->ptr;
+    block->span = NULL;
+    block->ptr = 0;
+    /* At exit the driver may be gone already, and a forked child must not call it. */
+    if (!span || !Py_IsInitialized() || block->pool->generation != cp_generation) return;
+    /* CuPy's look-ups mistake an exception that is unwinding for their own. */
+    PyObject *type = NULL, *value, *traceback;
+    if (PyErr_Occurred()) PyErr_Fetch(&type, &value, &traceback);
+    bool hooked = cp_cupy.hooks && !block->allocator->host;
+    if (hooked) tell_hooks(block, "free_preprocess", address);
+    give_back(block, span);
+    if (hooked) tell_hooks(block, "free_postprocess", address);
+    if (type) PyErr_Restore(type, value, traceback);
+}
+
+static void dealloc(PyObject *self) {
+    Block *block = (Block *)self;
+    PyObject *type = (PyObject *)Py_TYPE(self), *allocator = (PyObject *)block->allocator;
+    release(block);
+    PyObject_Free(self);
+    Py_DECREF(allocator);
+    Py_DECREF(type);
+}
+
+static PyObject *free_now(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    release((Block *)self);
+    Py_RETURN_NONE;
+}
+
+/* What depends on the backend is answered by the pool, in Python. */
+static PyObject *ask_pool(PyObject *self, void *name) {
+    return PyObject_CallMethod((PyObject *)((Block *)self)->allocator, "_block_attribute", "Os", self, name);
+}
+
+static PyObject *address_of(PyObject *self) { return PyLong_FromSsize_t(((Block *)self)->ptr); }
+
+static int get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    Block *block = (Block *)self;
+    if (block->span && block->allocator->host)
+        return PyBuffer_FillInfo(view, self, (void *)block->ptr, (Py_ssize_t)block->size, 0, flags);
+    view->obj = NULL;
+    PyErr_SetString(PyExc_BufferError, "only a live block of host memory has a buffer");
+    return -1;
+}
+
+static PyMemberDef members[] = {
+    {"ptr", T_PYSSIZET, offsetof(Block, ptr), READONLY, NULL},
+    {"size", T_PYSSIZET, offsetof(Block, size), READONLY, NULL},
+    {"device_id", T_INT, offsetof(Block, device), READONLY, NULL},
+    {"_pool", T_OBJECT, offsetof(Block, allocator), READONLY, NULL},
+    {NULL, 0, 0, 0, NULL},
+};
+static PyGetSetDef attributes[] = {
+    {"identity", ask_pool, NULL, NULL, "identity"},
+    {"prefetch", ask_pool, NULL, NULL, "prefetch"},
+    {"advise", ask_pool, NULL, NULL, "advise"},
+    {NULL, NULL, NULL, NULL, NULL},
+};
+static PyMethodDef methods[] = {
+    {"free", free_now, METH_NOARGS, "Return the block to its pool now. Nothing may use it afterwards."},
+    {NULL, NULL, 0, NULL},
+};
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, dealloc},
+    {Py_tp_members, members},
+    {Py_tp_getset, attributes},
+    {Py_tp_methods, methods},
+    {Py_nb_int, address_of},
+    {Py_bf_getbuffer, get_buffer},
+    {0, NULL},
+};
+PyType_Spec cp_block_spec = {"cupool.Block", sizeof(Block), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                             slots};

@@ -1,0 +1,120 @@
+/* Binding to CuPy, and asking it for the current stream. */
+#include "hook.h"
+
+cp_cupy_table cp_cupy;
+PyTypeObject *cp_plain_block_type;
+
+bool cp_current_stream(int device, cp_stream *stream) {
+    *stream = (cp_stream){.device = device};
+    if (device < 0 || !cp_cupy.current_stream) return true;
+    struct {
+        int given, device;
+    } optional = {1, device}; /* how Cython passes a default argument */
+    PyObject *object = cp_cupy.get_stream ? cp_cupy.get_stream(0, &optional)
+                                          : PyObject_CallFunction(cp_cupy.current_stream, "i", device);
+    if (!(stream->keeper = object)) return false;
+    if (object != cp_cupy.null_stream && object != Py_None) {
+        PyObject *handle = PyObject_GetAttr(object, cp_cupy.ptr_name);
+        stream->handle = handle ? PyLong_AsSize_t(handle) : (size_t)-1;
+        Py_XDECREF(handle);
+        if (stream->handle == (size_t)-1 && PyErr_Occurred()) {
+            Py_CLEAR(stream->keeper);
+            return false;
+        }
+    }
+    if (!stream->handle) stream->handle = cp_cupy.null_handle;
+    return true;
+}
+
+bool cp_stream_prepare(cp_stream *stream) {
+    if (stream->handle <= CU_STREAM_PER_THREAD_HANDLE) return true;
+    PyObject *answer = PyObject_CallFunctionObjArgs(cp_cupy.lasts, stream->keeper, NULL);
+    stream->lasting = answer == Py_True;
+    Py_XDECREF(answer);
+    return answer != NULL;
+}
+
+void cp_release_keepers(cp_pool *pool) {
+    for (PyObject *keeper; (keeper = cp_pool_next_keeper(pool));) Py_DECREF(keeper);
+}
+
+static void replace(PyObject **slot, PyObject *value) {
+    PyObject *old = *slot;
+    *slot = Py_NewRef(value);
+    Py_XDECREF(old);
+}
+
+static PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *current_stream, *lasts, *null_stream;
+    unsigned long long null_handle;
+    if (!PyArg_ParseTuple(arguments, "OOOK", &current_stream, &lasts, &null_stream, &null_handle)) return NULL;
+    replace(&cp_cupy.current_stream, current_stream);
+    replace(&cp_cupy.lasts, lasts);
+    replace(&cp_cupy.null_stream, null_stream);
+    cp_cupy.null_handle = null_handle;
+    Py_RETURN_NONE;
+}
+
+static PyObject *bind_native(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *base, *pointer, *get_device, *get_stream;
+    const char *device_signature, *stream_signature;
+    if (!PyArg_ParseTuple(arguments, "O!O!(Os)(Os)", &PyType_Type, &base, &PyType_Type, &pointer, &get_device,
+                          &device_signature, &get_stream, &stream_signature))
+        return NULL;
+    void *device_function = PyCapsule_GetPointer(get_device, device_signature);
+    void *stream_function = device_function ? PyCapsule_GetPointer(get_stream, stream_signature) : NULL;
+    if (!stream_function) return NULL;
+    if (!cp_cupy.block_type && !(cp_cupy.block_type = (PyTypeObject *)PyType_FromSpecWithBases(&cp_block_spec, base)))
+        return NULL;
+    replace((PyObject **)&cp_cupy.pointer_type, pointer);
+    cp_cupy.new_pointer = PyType_GetSlot(cp_cupy.pointer_type, Py_tp_new);
+    cp_cupy.get_device = device_function;
+    cp_cupy.get_stream = stream_function;
+    Py_RETURN_NONE;
+}
+
+static PyObject *unbind_native(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    cp_cupy.get_device = NULL;
+    cp_cupy.get_stream = NULL;
+    Py_RETURN_NONE;
+}
+
+/* For the self-check: what the capsules say. */
+static PyObject *probe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    cp_stream stream;
+    int device = cp_cupy.get_device ? cp_cupy.get_device(0) : -1;
+    if (device < 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return cp_current_stream(device, &stream) ? Py_BuildValue("iN", device, stream.keeper) : NULL;
+}
+
+static PyObject *count_hooks(PyObject *Py_UNUSED(module), PyObject *count) {
+    long value = PyLong_AsLong(count);
+    if (value == -1 && PyErr_Occurred()) return NULL;
+    cp_cupy.hooks = value;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef cp_cupy_functions[] = {
+    {"bind_streams", bind_streams, METH_VARARGS, NULL},
+    {"bind_native", bind_native, METH_VARARGS, NULL},
+    {"unbind_native", unbind_native, METH_NOARGS, NULL},
+    {"probe", probe, METH_NOARGS, NULL},
+    {"count_hooks", count_hooks, METH_O, NULL},
+    {"close_orphans", cp_close_orphans, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+/* cffi lets go of the GIL around every call, so this takes it back. The caller finds out what is missing. */
+void cp_hook_publish(void) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *module = PyImport_ImportModule("cupool._core"), *allocator = NULL;
+    if (!module || !(cp_cupy.ptr_name = PyUnicode_InternFromString("ptr")) ||
+        !(cp_cupy.no_arguments = PyTuple_New(0)) ||
+        !(cp_plain_block_type = (PyTypeObject *)PyType_FromSpec(&cp_block_spec)) ||
+        !(allocator = PyType_FromSpec(&cp_allocator_spec)) || PyModule_AddObjectRef(module, "Allocator", allocator) ||
+        PyModule_AddFunctions(module, cp_cupy_functions))
+        PyErr_WriteUnraisable(module);
+    Py_XDECREF(allocator);
+    Py_XDECREF(module);
+    PyGILState_Release(gil);
+}

@@ -1,0 +1,63 @@
+/* The only C that touches Python objects: the allocator that CuPy calls, and the block that it gets.
+ *
+ * The native route builds CuPy's MemoryPointer directly and calls CuPy through its Cython capsules. Python checks the
+ * layout and the capsules first, and binds public callables in their place if they differ. Every function here needs
+ * the GIL, and lets go of it before anything that can block. */
+#ifndef CUPOOL_HOOK_H
+#define CUPOOL_HOOK_H
+#include <Python.h>
+
+#include "../registry.h"
+
+/* The base of MemoryPool and of the host pools. */
+typedef struct {
+    PyObject_HEAD
+    cp_registry *registry;
+    bool host;
+    bool direct; /* malloc may skip Python; set by Python once the native route is bound */
+} Allocator;
+
+/* It starts with the fields of CuPy's BaseMemory, from which the native type derives. */
+typedef struct {
+    PyObject_HEAD
+    intptr_t ptr;
+    size_t size;
+    int device;
+    cp_span *span; /* NULL once freed */
+    cp_pool *pool;
+    Allocator *allocator;
+} Block;
+
+/* What is known of CuPy. */
+typedef struct {
+    PyObject *current_stream; /* (device) -> a stream, or None for the legacy one */
+    PyObject *lasts;          /* (stream) -> whether its handle is valid while the object lives */
+    PyObject *null_stream;
+    uintptr_t null_handle; /* what handle 0 means when it is current */
+    long hooks;            /* how many MemoryHooks are entered, in all threads */
+    PyObject *ptr_name;
+    /* The native route, or NULL: */
+    int (*get_device)(int);
+    PyObject *(*get_stream)(int, void *);
+    PyTypeObject *block_type, *pointer_type;
+    newfunc new_pointer;
+    PyObject *no_arguments;
+} cp_cupy_table;
+
+extern cp_cupy_table cp_cupy;
+extern PyTypeObject *cp_plain_block_type;
+extern PyType_Spec cp_allocator_spec, cp_block_spec;
+extern PyMethodDef cp_cupy_functions[];
+
+/* The current stream of `device`. Its keeper is a new reference to the stream object. False with an exception set. */
+bool cp_current_stream(int device, cp_stream *stream);
+/* Fills in `lasting`, which the quick way does not need. */
+bool cp_stream_prepare(cp_stream *stream);
+
+Block *cp_block_new(Allocator *allocator, int device);
+/* Lets go of the stream objects that the pool has finished with. */
+void cp_release_keepers(cp_pool *pool);
+/* Closes the dropped pools that a graph or a capture kept open. */
+PyObject *cp_close_orphans(PyObject *module, PyObject *unused);
+
+#endif

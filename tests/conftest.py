@@ -39,10 +39,10 @@ def cupy():
 @pytest.fixture
 def sim():
     """`cupool.sim`, freshly reset. The test fails on any violation that it does not take with `sim.violations()`."""
+    cupool.sim.enable(devices=DEVICES)
     cupool.sim.reset()
     gc.collect()
-    _empty_cupys_pools()
-    cupool.sim.enable(devices=DEVICES)
+    _reset_cupy()
     cupool.sim.reset()
     yield cupool.sim
     gc.collect()
@@ -54,10 +54,12 @@ def sim():
         pytest.fail("the driver's rules were broken:\n" + "\n".join(violations), pytrace=False)
 
 
-def _empty_cupys_pools():
-    """What earlier tests left cached would count against this one's capacity."""
+def _reset_cupy():
+    """Start on device 0, and without what earlier tests left cached, which would count against the capacity."""
     import cupy
 
+    if cupy.cuda.runtime.getDevice():
+        cupy.cuda.Device(0).use()
     for device in sorted(cupool.sim.active_contexts() & set(range(DEVICES))):
         with cupy.cuda.Device(device):
             cupy.get_default_memory_pool().free_all_blocks()

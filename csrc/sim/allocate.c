@@ -127,10 +127,9 @@ static CUresult allocate_on_host(enum region_type type, size_t size, void **poin
     return CUDA_SUCCESS;
 }
 
-/* Waits for the memory's device, as hardware does, and frees it. `types` has one bit per accepted region_type. */
+/* Waits for the memory's device, as hardware does, and frees it. `types` has one bit per accepted region_type.
+ * The address says which context it is in, and Numba counts on freeing with none current. */
 static CUresult wait_and_release(uint64_t address, unsigned types) {
-    CUcontext context;
-    TRY(sim_need_context(&context));
     TRY(sim_check_unsafe());
     if (!address) return CUDA_SUCCESS;
     struct region *region = sim_region_at(address);

@@ -102,9 +102,11 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+/* A context that was reset but is still retained starts afresh here, which Numba relies on after cuda.close(). */
 CUresult cuCtxSetCurrent(CUcontext context) {
-    ENTER_UNLOCKED(cuCtxSetCurrent);
+    ENTER(cuCtxSetCurrent);
     REQUIRE(!context || sim_is_context(context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)context);
+    if (context && context->retains) TRY(activate(context));
     set_current(context);
     return CUDA_SUCCESS;
 }

@@ -96,3 +96,5 @@ CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigne
     (void)shared, (void)arguments;
     return launch(function, grid_x && grid_y && grid_z, (uint64_t)x * y * z, stream);
 }
+
+CUresult sim_launch(CUstream stream) { return cuLaunchKernel(FUNCTION, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL); }

@@ -14,7 +14,19 @@ const char *cusim_take_unsupported(void) {
     return name;
 }
 
-static CUresult not_simulated(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+static CUresult not_simulated(void) { return sim_unsupported("this CUDA driver call"); }
+
+/* Entry points that exist only to refuse by name, whatever their arguments.
+ * NVRTC crashes on a driver that has cuInit and no cuGetExportTable. */
+/* clang-format off */
+#define REFUSED(F) \
+    F(cuGetExportTable, ) F(cuCtxCreate, _v2) F(cuCtxDestroy, _v2) F(cuIpcOpenMemHandle, _v2) F(cuLinkCreate, _v2) \
+    F(cuMemAllocAsync, ) F(cuModuleGetGlobal, _v2)
+#define REFUSE(name, suffix) \
+    __attribute__((visibility("default"))) CUresult name##suffix(void) { return sim_unsupported(#name); }
+#define REFUSED_ENTRY(name, suffix) {#name, 0, (void (*)(void))name##suffix},
+REFUSED(REFUSE)
+/* clang-format on */
 
 static const struct entry {
     const char *name;
@@ -24,7 +36,7 @@ static const struct entry {
 #define CALL(name, suffix, since, ...) {#name, since, (void (*)(void))name##suffix},
 #define ALSO(name, suffix, since, ...) {#name, since, (void (*)(void))name##suffix},
 #include "calls.inc"
-};
+    REFUSED(REFUSED_ENTRY)};
 
 /* Bindings resolve every name up front and give up on a missing one, so each gets something to call. */
 CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuuint64_t flags,

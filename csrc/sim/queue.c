@@ -122,6 +122,9 @@ void sim_finish_context(CUcontext context) {
 
 /* Whatever is left over is run by the callback's thread, when it leaves the driver. */
 void sim_run_ready(void) {
-    for (CUcontext context = sim_contexts; context < sim_contexts + CUSIM_MAX_DEVICES; context++)
-        while (context->pending && advance(context->pending, context->pending->queued)) continue;
+    for (int device = 0; device < CUSIM_MAX_DEVICES;) {
+        struct stream *stream = sim_contexts[device].pending;
+        /* While a callback ran, work may have been left on a device already passed. */
+        device = stream && advance(stream, stream->queued) ? 0 : device + 1;
+    }
 }

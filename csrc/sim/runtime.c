@@ -1,7 +1,8 @@
 /* The CUDA runtime functions that CuPy calls, over the simulated driver.
  *
- * NVIDIA's runtime needs private interfaces of the real driver, so it cannot run here. CuPy links it statically, and
- * cupool.sim redirects each of its functions to the one below. The two APIs share their error codes and handles.
+ * NVIDIA's runtime needs private interfaces of the real driver, so it cannot run here. It reaches CuPy statically
+ * linked, and cupool.sim redirects each of its functions to the one below. The two APIs share their error codes and
+ * handles.
  */
 #include "work.h"
 
@@ -124,6 +125,39 @@ static CUresult cudaPointerGetAttributes(struct pointer_attributes *out, const v
     return CUDA_SUCCESS;
 }
 
+/* Code that nvcc compiled launches by pushing a configuration, popping it in a stub, and making one last call. */
+struct dim3 {
+    unsigned x, y, z;
+};
+
+static _Thread_local struct launch {
+    struct dim3 grid, block;
+    size_t shared;
+    CUstream stream;
+} pushed;
+
+static CUresult cudaPushCallConfiguration(struct dim3 grid, struct dim3 block, size_t shared, CUstream stream) {
+    pushed = (struct launch){grid, block, shared, stream};
+    return CUDA_SUCCESS;
+}
+
+static CUresult cudaPopCallConfiguration(struct dim3 *grid, struct dim3 *block, size_t *shared, CUstream *stream) {
+    *grid = pushed.grid, *block = pushed.block, *shared = pushed.shared, *stream = pushed.stream;
+    return CUDA_SUCCESS;
+}
+
+static CUresult cudaGetKernel(const void **kernel, const void *stub) {
+    *kernel = stub;
+    return CUDA_SUCCESS;
+}
+
+static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct dim3 block, void **arguments,
+                                 size_t shared, CUstream stream) {
+    (void)kernel, (void)grid, (void)block, (void)arguments, (void)shared;
+    TRY(bind_context());
+    return sim_launch(stream);
+}
+
 /* F(name, what it needs first, parameters, the driver call). The direction of a copy follows from its addresses. */
 #define KIND __attribute__((unused)) int kind
 /* clang-format off */
@@ -131,6 +165,7 @@ static CUresult cudaPointerGetAttributes(struct pointer_attributes *out, const v
     F(cudaDriverGetVersion, initialise, (int *v), cuDriverGetVersion(v)) \
     F(cudaGetDeviceCount, initialise, (int *n), cuDeviceGetCount(n)) \
     F(cudaGetDeviceProperties, initialise, (struct properties *p, int d), get_properties(p, d, 13)) \
+    F(cudaGetDeviceProperties_12, initialise, (struct properties *p, int d), get_properties(p, d, 12)) \
     F(cudaGetDeviceProperties_v2, initialise, (struct properties *p, int d), get_properties(p, d, 12)) \
     F(cudaDeviceGetAttribute, initialise, (int *v, CUdevice_attribute a, int d), cuDeviceGetAttribute(v, a, d)) \
     F(cudaDeviceGetPCIBusId, initialise, (char *s, int n, int d), cuDeviceGetPCIBusId(s, n, d)) \
@@ -149,9 +184,12 @@ static CUresult cudaPointerGetAttributes(struct pointer_attributes *out, const v
     F(cudaHostUnregister, bind_context, (void *p), cuMemHostUnregister(p)) \
     F(cudaIpcGetMemHandle, bind_context, (CUipcMemHandle *h, void *p), cuIpcGetMemHandle(h, address(p))) \
     F(cudaMemAdvise, bind_context, (void *p, size_t n, CUmem_advise a, CUmemLocation l), cuMemAdvise_v2(address(p), n, a, l)) \
+    F(cudaMemAdvise_v2, bind_context, (void *p, size_t n, CUmem_advise a, CUmemLocation l), cudaMemAdvise(p, n, a, l)) \
     F(cudaMemAdvise_12, bind_context, (void *p, size_t n, CUmem_advise a, int d), cuMemAdvise_v2(address(p), n, a, location(d))) \
     F(cudaMemPrefetchAsync, bind_context, (void *p, size_t n, CUmemLocation l, unsigned f, CUstream s), \
       cuMemPrefetchAsync_v2(address(p), n, l, f, s)) \
+    F(cudaMemPrefetchAsync_v2, bind_context, (void *p, size_t n, CUmemLocation l, unsigned f, CUstream s), \
+      cudaMemPrefetchAsync(p, n, l, f, s)) \
     F(cudaMemPrefetchAsync_12, bind_context, (void *p, size_t n, int d, CUstream s), \
       cuMemPrefetchAsync_v2(address(p), n, location(d), 0, s)) \
     F(cudaMemcpy, bind_context, (void *to, void *from, size_t n, KIND), cuMemcpy(address(to), address(from), n)) \
@@ -196,7 +234,8 @@ static CUresult cudaPointerGetAttributes(struct pointer_attributes *out, const v
 
 #define WRITTEN_OUT(F) \
     F(cudaGetDevice) F(cudaSetDevice) F(cudaGetLastError) F(cudaDeviceEnablePeerAccess) F(cudaDeviceGetByPCIBusId) \
-    F(cudaPointerGetAttributes)
+    F(cudaPointerGetAttributes) F(cudaPushCallConfiguration) F(cudaPopCallConfiguration) F(cudaGetKernel) \
+    F(cudaLaunchKernel)
 
 #define REFUSED(F) \
     F(cudaMallocAsync) F(cudaMallocFromPoolAsync) F(cudaFreeAsync) F(cudaDeviceGetDefaultMemPool) \

@@ -141,6 +141,8 @@ void sim_run_destructors(void);
 
 extern bool sim_kernels_launched;
 
+/* Launches a kernel that belongs to no module. */
+CUresult sim_launch(CUstream stream);
 void sim_run_transfer(const struct transfer *transfer);
 CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
                      CUstream stream, bool async);

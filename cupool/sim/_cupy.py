@@ -1,14 +1,14 @@
 """Puts an unmodified CuPy on the simulated driver."""
 
 import ctypes
+import importlib
 import os
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
-from cupool._errors import DriverError
-from cupool.sim import _elf
+from cupool.sim import _cupy_libraries, _cupy_runtime
 from cupool.sim._errors import NotSimulatedError
 
 _NOT_SUPPORTED = 801
@@ -22,37 +22,11 @@ def attach(library: ctypes.CDLL) -> None:
         if error.name == "cupy":
             return
         raise
-    _redirect_runtime(library, cupy)
+    _cupy_runtime.redirect(library, cupy)
     _skip_compilation(cupy)
     for error_type in (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError):
         _name_unsupported_calls(library, error_type)
-    # CUB and cuTENSOR are optional, and CuPy has kernels of its own for all that they do.
-    cupy._core._accelerator.set_routine_accelerators([])
-    cupy._core._accelerator.set_reduction_accelerators([])
-    cupy._core._accelerator.set_elementwise_accelerators([])
-
-
-def _redirect_runtime(library: ctypes.CDLL, cupy: ModuleType) -> None:
-    """Redirect the CUDA runtime that CuPy links statically.
-
-    Doing this below CuPy's own wrappers leaves all of its code in play, however and whenever a caller bound to it.
-    """
-    from cupy_backends.cuda.api import runtime
-
-    path = Path(runtime.__file__)
-    found = {function.name: function for function in _elf.functions(path, (b"cuda", b"PyInit_runtime"))}
-    major = cupy.cuda.driver.get_build_version() // 1000
-    if "cudaMalloc" not in found or major not in (12, 13):
-        raise DriverError(
-            f"the simulator cannot run this build of CuPy {cupy.__version__}: it needs one with the CUDA 12 or 13 "
-            "runtime linked in and its symbols kept, such as the cupy-cuda12x and cupy-cuda13x wheels"
-        )
-    anchor = ctypes.cast(ctypes.CDLL(str(path)).PyInit_runtime, ctypes.c_void_p).value or 0
-    base = anchor - found["PyInit_runtime"].offset
-    for name, offset, size in found.values():
-        stand_in = library.cusim_runtime_function(name.encode(), major)
-        if stand_in and (code := library.cusim_redirect(base + offset, size, stand_in)):
-            raise DriverError(f"the simulator cannot redirect CuPy's {name}: {os.strerror(code)}")
+    _cupy_libraries.replace(cupy)
 
 
 def _skip_compilation(cupy: ModuleType) -> None:
@@ -65,13 +39,42 @@ def _skip_compilation(cupy: ModuleType) -> None:
         return module
 
     cupy.cuda.compiler._compile_module_with_cache = load_empty_module
-    # CuPy looks for the CUDA headers once, before its first compilation, and remembers the answer.
-    if cupy.__version__.startswith("13."):
-        headers_found = mock.patch("cupy_backends.cuda.libs.nvrtc.getVersion", return_value=(12, 0))
-    else:
-        headers_found = mock.patch("cuda.pathfinder.find_nvidia_header_directory", return_value=os.devnull)
-    with headers_found:
+    # CuPy looks for NVRTC's version or the CUDA headers before its first compilation, and remembers the answer.
+    with ExitStack() as patches:
+        if cupy.__version__.startswith("13."):
+            patches.enter_context(_replaced(ctypes, "CDLL", _nvrtc_or_stand_in(ctypes.CDLL)))
+            patches.enter_context(_replaced(cupy._environment, "_get_include_dir_from_conda_or_wheel", lambda *_: [""]))
+        else:
+            pathfinder = importlib.import_module("cuda.pathfinder")
+            patches.enter_context(_replaced(pathfinder, "find_nvidia_header_directory", lambda *_: os.devnull))
         cupy._core.core.assemble_cupy_compiler_options(())
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _nvrtc_or_stand_in(load: Callable[..., object]) -> Callable[..., object]:
+    def version(major: Any, minor: Any) -> int:
+        major[0], minor[0] = 12, 9
+        return 0
+
+    def load_or_stand_in(name: str, *arguments: object, **options: object) -> object:
+        try:
+            return load(name, *arguments, **options)
+        except OSError:
+            if not name.startswith("libnvrtc"):
+                raise
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.POINTER(ctypes.c_int)] * 2)
+        return SimpleNamespace(nvrtcVersion=signature(version))
+
+    return load_or_stand_in
 
 
 def _name_unsupported_calls(library: ctypes.CDLL, error_type: Any) -> None:

@@ -78,12 +78,19 @@ def test_device_properties(sim, cupy):
 
 def test_managed_memory(sim, cupy):
     pointer = cupy.cuda.malloc_managed(4096)
-    pointer.mem.advise(1, cupy.cuda.Device())
-    pointer.mem.prefetch(cupy.cuda.Stream.null)
     pointer.memset_async(7, 4096)
     assert ctypes.string_at(pointer.ptr, 2) == b"\0\0"
     cupy.cuda.Device().synchronize()
     assert ctypes.string_at(pointer.ptr, 2) == b"\7\7"
+
+
+def test_hints_about_managed_memory(sim, cupy):
+    if cupy.__version__.startswith("13.") and cupy.cuda.runtime.runtimeGetVersion() >= 13000:
+        pytest.skip("in CuPy 13 for CUDA 13, these calls fail before they reach the runtime")
+    memory = cupy.cuda.malloc_managed(4096).mem
+    memory.advise(1, cupy.cuda.Device())
+    memory.prefetch(cupy.cuda.Stream.null)
+    assert (sim.calls()["cuMemAdvise"], sim.calls()["cuMemPrefetchAsync"]) == (1, 1)
 
 
 def test_a_copy_to_pinned_memory_lands_when_its_event_does(sim, cupy):
@@ -101,6 +108,7 @@ def test_a_copy_to_pinned_memory_lands_when_its_event_does(sim, cupy):
 
 def test_graphs_replay(sim, cupy):
     source, target, stream = cupy.asarray([1, 2]), cupy.zeros(2, int), cupy.cuda.Stream()
+    graphs = sim.live_objects()["graphs"]
     with stream:
         stream.begin_capture()
         assert stream.is_capturing()
@@ -112,9 +120,8 @@ def test_graphs_replay(sim, cupy):
     graph.upload(stream)
     graph.launch(stream)
     assert target.tolist() == [8, 9]
-    graphs = sim.live_objects()["graphs"]
     del graph
-    assert sim.live_objects()["graphs"] == graphs - 2
+    assert sim.live_objects()["graphs"] == graphs
 
 
 def test_host_callbacks_run_in_order(sim, cupy):

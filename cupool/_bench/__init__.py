@@ -1,0 +1,1 @@
+"""Replays allocation traces on cupool and on other pools. This is the work behind `cupool bench`."""

@@ -1,94 +1,11 @@
-/* cuMemAlloc, and managed and pinned memory.
- * A request of 1 MiB or more takes whole 2 MiB pages. Smaller ones share a page, by first fit. */
+/* The calls that allocate and free device, managed and pinned memory outside virtual memory management. */
 #include "memory.h"
 #include "work.h"
 
 #include <sys/mman.h>
 
-enum { UNIT = 512, UNITS = PAGE / UNIT, SMALL_LIMIT = 1 << 20 };
-
-struct pages {
-    struct space space;
-    struct chunk *chunk; /* kept alive by the regions in it */
-    struct pages *next;  /* this and the rest are for a shared page */
-    unsigned no_room_for;
-    uint64_t taken[]; /* one bit per unit */
-};
-
-static struct pages *shared[CUSIM_MAX_DEVICES];
-
-static unsigned units_in(uint64_t size) { return (unsigned)(round_up(size, UNIT) / UNIT); }
-
-static void flip_units(struct pages *page, const struct region *region) {
-    uint64_t first = region->offset / UNIT, end = first + units_in(region->span.size);
-    for (uint64_t unit = first; unit < end; unit++) page->taken[unit / 64] ^= (uint64_t)1 << unit % 64;
-}
-
-/* The first of `count` free units in a row, or -1. */
-static int find_units(struct pages *page, unsigned count) {
-    if (count >= page->no_room_for) return -1;
-    for (unsigned unit = 0, first = 0; unit < UNITS;) {
-        uint64_t word = page->taken[unit / 64];
-        bool taken = word >> unit % 64 & 1;
-        unit += unit % 64 == 0 && (word == 0 || word == UINT64_MAX) ? 64 : 1;
-        if (taken) first = unit;
-        if (unit - first >= count) return (int)first;
-    }
-    page->no_room_for = count;
-    return -1;
-}
-
-static struct region *place(struct pages *pages, uint64_t offset, uint64_t size) {
-    struct region *region =
-        sim_new_region(REGION_ALLOCATED, pages->space.span.start + offset, size, pages->chunk->device, pages->chunk);
-    if (!region) return NULL;
-    region->offset = offset;
-    region->pages = pages;
-    if (size < SMALL_LIMIT) flip_units(pages, region);
-    return region;
-}
-
-static struct region *allocate(int device, uint64_t size) {
-    bool small = size < SMALL_LIMIT;
-    struct pages **link = &shared[device];
-    for (; small && *link; link = &(*link)->next) {
-        int unit = find_units(*link, units_in(size));
-        if (unit >= 0) return place(*link, (uint64_t)unit * UNIT, size);
-    }
-    struct chunk *chunk = size <= sim_options.capacity ? sim_new_chunk(device, round_up(size, PAGE)) : NULL;
-    if (!chunk) return NULL;
-    struct region *region = NULL;
-    struct pages *pages = calloc(1, sizeof *pages + (small ? UNITS / 8 : 0));
-    if (pages && sim_claim_space(&pages->space, chunk->size, PAGE, 0)) {
-        pages->chunk = chunk;
-        pages->no_room_for = UNITS;
-        if (!(region = place(pages, 0, size))) sim_release_space(&pages->space);
-    }
-    if (!region) free(pages);
-    if (region && small) *link = pages;
-    sim_drop_chunk(chunk);
-    return region;
-}
-
-static void leave_pages(const struct region *region) {
-    struct pages *pages = region->pages;
-    bool small = region->span.size < SMALL_LIMIT;
-    if (pages->chunk->references > 1) {
-        flip_units(pages, region);
-        pages->no_room_for = UNITS;
-        return;
-    }
-    if (small) {
-        struct pages **link = &shared[region->device];
-        while (*link != pages) link = &(*link)->next;
-        *link = pages->next;
-    }
-    sim_release_space(&pages->space);
-    free(pages);
-}
-
 static void release(struct region *region) {
-    if (region->type == REGION_ALLOCATED) leave_pages(region);
+    if (region->type == REGION_ALLOCATED) sim_leave_pages(region);
     if (region->type == REGION_MANAGED || region->type == REGION_PINNED)
         munmap((void *)(uintptr_t)region->span.start, region->span.size);
     sim_drop_region(region);
@@ -161,7 +78,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
     ENTER(cuMemAlloc);
     int device = 0;
     TRY(begin_allocation(size, &device));
-    struct region *region = allocate(device, size);
+    struct region *region = sim_allocate(device, size);
     if (!region) return CUDA_ERROR_OUT_OF_MEMORY;
     *pointer = region->span.start;
     return CUDA_SUCCESS;

@@ -61,6 +61,13 @@ void sim_drop_region(struct region *region);
 struct region *sim_region_in(uint64_t start, uint64_t size);
 static inline struct region *sim_region_at(uint64_t address) { return sim_region_in(address, 1); }
 
+/* ---- pages.c */
+
+/* A new region for cuMemAlloc, or NULL when the device is full. */
+struct region *sim_allocate(int device, uint64_t size);
+/* Gives up such a region's place, before it is dropped. */
+void sim_leave_pages(const struct region *region);
+
 /* ---- allocate.c */
 
 /* What a context's end does to its memory. */

@@ -51,7 +51,8 @@ def _refusal(library: tuple[str, str]) -> Callable[..., NoReturn]:
         for frame, _line in traceback.walk_stack(sys._getframe(1)):
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("cupy", "cupyx"):
                 break
-            use = frame.f_code.co_qualname
+            if not frame.f_code.co_qualname.startswith("_"):
+                use = frame.f_code.co_qualname
         raise NotSimulatedError(f"{use} ({title})")
 
     return refuse

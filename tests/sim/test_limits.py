@@ -13,6 +13,7 @@ from cupool.sim._control import observe_reads
     ("code", "words"),
     [
         ("x @ x", "matmul.*cuBLAS"),
+        ("cupy.matmul(x[None], x[None])", "matmul.*cuBLAS"),
         ("cupy.dot(x, x)", "dot.*cuBLAS"),
         ("cupy.einsum('ij,jk', x, x)", "einsum.*cuBLAS"),
         ("cupy.sort(x)", "sort.*Thrust"),

@@ -24,6 +24,18 @@ def test_large_allocations_take_whole_pages_and_small_ones_share(cu, sim):
     assert sim.peak_bytes(cu.device) == 0
 
 
+def test_small_allocations_take_the_oldest_page_with_room(cu):
+    quarters = [cu.alloc(PAGE // 4) for _ in range(400)]
+    for pointer in quarters[8:200] + quarters[390:391] + quarters[301:303] + quarters[2:3]:
+        cu.ok("MemFree_v2", pointer)
+    assert cu.alloc(PAGE // 4 + 1) == quarters[301]
+    assert [cu.alloc(PAGE // 4), cu.alloc(PAGE // 4)] == [quarters[2], quarters[390]]
+    more = [cu.alloc(PAGE // 4) for _ in range(400)]
+    cu.ok("MemFree_v2", more[1])
+    cu.ok("MemFree_v2", quarters[399])
+    assert (cu.alloc(PAGE // 4), cu.held()) == (quarters[399], 152 * PAGE)
+
+
 def test_allocations_never_overlap(cu):
     generator, live = random.Random(0), {}
     for _ in range(3000):

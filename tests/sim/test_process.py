@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import run_python
@@ -146,6 +147,16 @@ def test_after_cupy_is_imported_and_leaving_its_kernel_cache_alone(tmp_path):
         env={"CUPY_CACHE_DIR": tmp_path},
     )
     assert (result.stderr, list(tmp_path.iterdir())) == ("", [])
+
+
+def test_the_fixture_fails_a_test_that_leaves_a_violation(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "conftest.py", tmp_path)
+    (tmp_path / "test_it.py").write_text(
+        "import ctypes\ndef test_it(sim): ctypes.CDLL('libcuda.so.1').cuStreamQuery(ctypes.c_void_p(99))"
+    )
+    result = run_python("import pytest; exit(pytest.main())", {"CUPOOL_TEST_GPU": None}, cwd=tmp_path, check=False)
+    assert result.returncode == 1
+    assert "cuStreamQuery: stream 0x63 is destroyed" in result.stdout
 
 
 def test_another_driver_is_already_loaded(tmp_path):

@@ -39,14 +39,15 @@ def command(
         summary = _summarise.summarise(log, device, export.add if pytorch else None)
     for warning in summary.warnings:
         click.echo(f"Warning: {warning}", err=True)
+    shown = summary.relative_to(str(Path.cwd()))
     if as_json:
         _output.print_json(summary.as_json())
     else:
-        click.echo("\n".join(_terminal.report_lines(summary)))
+        click.echo("\n".join(_terminal.report_lines(shown)))
     if html:
         from cupool.trace import _page
 
-        _files.write_whole(html, _page.render(summary).encode())
+        _files.write_whole(html, _page.render(shown).encode())
         click.echo(f"Wrote {html}", err=True)
     if pytorch:
         _files.write_whole(pytorch, export.dumps())

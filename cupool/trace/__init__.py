@@ -1,3 +1,7 @@
-"""Recording what a program allocates, and reading and reporting such records."""
+"""Recording what a program allocates. See docs/profiling.md."""
 
-__all__: list[str] = []
+from cupool.trace._record import record
+from cupool.trace._snapshot import LiveBlock, Snapshot
+from cupool.trace._summary import SiteUse
+
+__all__ = ["LiveBlock", "SiteUse", "Snapshot", "record"]

@@ -2,13 +2,10 @@
 
 import html
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from cupool._sizes import format_bytes
+from cupool.trace._summary import SiteUse
 from cupool.trace._text import printable
-
-if TYPE_CHECKING:
-    from cupool.trace._summary import SiteUse
 
 
 class Markup(str):
@@ -43,7 +40,7 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[str]], names: int | Non
     return Markup(f"<table><thead>{row('th', titles)}</thead><tbody>{body}</tbody></table>")
 
 
-def site_table(sites: "Sequence[SiteUse]", total: int) -> Markup:
+def site_table(sites: Sequence[SiteUse], total: int) -> Markup:
     rows = [[size(use.bytes), bar(use.bytes, total), f"{use.blocks:,}", use.site] for use in sites]
     if (rest := total - sum(use.bytes for use in sites)) > 0:
         rows.append([size(rest), bar(rest, total), "", "(elsewhere)"])

@@ -1,5 +1,8 @@
 """The `id,lower,upper,size` files that static planners exchange."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,6 +39,10 @@ def read_lifetimes(table: Table) -> _model.Lifetimes:
         table.source.warn("this row sums the others, and is left out", batches[-1].lines[-1])
         ids.pop()
         columns = {name: values[:-1] for name, values in columns.items()}
+    too_much = np.cumsum(columns["size"], dtype=np.float64) > _model.MAX_TOTAL_BYTES
+    if too_much.any():
+        batch, row = next(itertools.islice(_places(batches), int(too_much.argmax()), None))
+        raise batch.error("size", row, "overflows: it takes the sum of the sizes past the limit of 2**62")
     offset = columns.get("offset")
     return _model.Lifetimes(
         ids,
@@ -71,6 +78,10 @@ def _ends_with_totals(ids: list[str], columns: dict[str, NDArray[np.int64]]) -> 
     return all(columns[name][-1] == columns[name][:-1].sum() for name in LAYOUT[1:])
 
 
+def _places(batches: list[Batch]) -> Iterator[tuple[Batch, int]]:
+    return ((batch, row) for batch in batches for row in range(len(batch)))
+
+
 def _texts(batches: list[Batch], name: str) -> list[str]:
     return [unguard_formula(text) if text[:1] == "'" else text for batch in batches for text in batch.texts(name)]
 
@@ -80,8 +91,7 @@ def _ids(batches: list[Batch]) -> list[str]:
     distinct = set(ids)
     if len(distinct) < len(ids) or "" in distinct:
         seen: dict[str, int] = {}
-        places = ((batch, row) for batch in batches for row in range(len(batch)))
-        for name, (batch, row) in zip(ids, places, strict=True):
+        for name, (batch, row) in zip(ids, _places(batches), strict=True):
             if not name:
                 raise batch.error("id", row, "is empty")
             if name in seen:

@@ -11,6 +11,9 @@ from cupool._errors import InputError
 MAX_BUFFERS = 10_000_000
 """The most buffers in a `Lifetimes`."""
 
+MAX_TOTAL_BYTES = 2**62
+"""The most that the sizes in a lifetime file may add up to."""
+
 MAX_EVENTS = 100_000_000
 """The most events in a `Trace`, which is held in memory. Reports stream their input and have no such limit."""
 

@@ -1,9 +1,10 @@
 """What a report says about a trace. Every reporter works from this."""
 
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
-from cupool.trace._timeline import Timeline
+if TYPE_CHECKING:
+    from cupool.trace._timeline import Timeline
 
 MAX_ROWS = 100
 """The longest list of sites, streams or blocks. Totals always cover everything."""
@@ -11,6 +12,8 @@ MAX_ROWS = 100
 
 @dataclass(frozen=True)
 class SiteUse:
+    """The live blocks that one line of code allocated."""
+
     site: str
     bytes: int
     blocks: int
@@ -79,9 +82,17 @@ class Summary:
     streams: list[StreamUse]
     devices: list[DeviceUse]
     warnings: list[str]
-    timeline: Timeline = field(repr=False)
+    timeline: "Timeline" = field(repr=False)
     failure_points: list[tuple[int, float, int, int]] = field(repr=False)
     """The event, time, live bytes and request of the first failures."""
+
+    def relative_to(self, folder: str) -> "Summary":
+        """With the sites under `folder` named from there, for people to read."""
+        shortened: dict[str, Any] = {
+            name: [replace(row, site=row.site.removeprefix(f"{folder}/")) for row in getattr(self, name)]
+            for name in ("sites_at_peak", "largest_at_peak", "sites_at_end", "largest_at_end")
+        }
+        return replace(self, **shortened)
 
     def as_json(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}

@@ -1,20 +1,17 @@
 """Summaries as plain lines of text. Names pass through `printable`, so a terminal acts on none of them."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from cupool._sizes import format_bytes
+from cupool.trace._summary import Block, SiteUse, Summary
 from cupool.trace._text import plural, printable
-
-if TYPE_CHECKING:
-    from cupool.trace._summary import Block, SiteUse, Summary
 
 _ROWS = 10
 _LONGEST_NAME = 200
 
 
 def site_lines(
-    sites: "Sequence[SiteUse]", total: int, rows: int = _ROWS, source: Callable[[str], str] | None = None
+    sites: Sequence[SiteUse], total: int, rows: int = _ROWS, source: Callable[[str], str] | None = None
 ) -> list[str]:
     """`source` gives the code at a site, where that is at hand."""
     lines = []
@@ -31,7 +28,7 @@ def site_lines(
     return lines
 
 
-def _block_lines(blocks: "Sequence[Block]") -> list[str]:
+def _block_lines(blocks: Sequence[Block]) -> list[str]:
     return ["  " + ", ".join(format_bytes(block.bytes) for block in blocks[:8]) + (", ..." if len(blocks) > 8 else "")]
 
 
@@ -39,7 +36,7 @@ def exact_bytes(count: int) -> str:
     return format_bytes(count) if count < 1024 else f"{format_bytes(count)} ({count:,} bytes)"
 
 
-def report_lines(summary: "Summary") -> list[str]:
+def report_lines(summary: Summary) -> list[str]:
     span = f" over {summary.seconds:,.3f} s" if summary.seconds else ""
     moment = f"{summary.peak_seconds:,.3f} s" if summary.seconds else f"event {summary.peak_event + 1:,}"
     lines = [

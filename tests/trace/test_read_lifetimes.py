@@ -56,6 +56,7 @@ def test_no_buffers(tmp_path):
         (FILE + "x,5,4,1\n", "line 5: upper '4' is before lower '5'"),
         (FILE + "x,0,1,-1\n", "line 5: size '-1' is negative"),
         (FILE + f"x,0,1,{2**63}\n", "line 5: size .* overflows"),
+        (FILE + f"x,0,1,{2**61}\ny,0,1,{2**62}\n", "line 6: size .* overflows: it takes the sum"),
         (FILE + "x,0.5,1,1\n", "line 5: lower '0.5' is not a whole number"),
         (FILE + "x,0,1", "line 5: size is empty"),
         ("id,lower,upper,size,alignment\nx,0,1,1,0\n", "line 2: alignment '0' is not positive"),

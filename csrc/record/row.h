@@ -1,0 +1,16 @@
+/* One recorded event. */
+#ifndef CUPOOL_RECORD_ROW_H
+#define CUPOOL_RECORD_ROW_H
+#include "observer.h"
+
+typedef struct {
+    uint64_t nanoseconds; /* since a midnight */
+    uint64_t address, size, stream;
+    uint64_t held; /* on the device, afterwards */
+    uint32_t site, thread;
+    uint8_t action; /* a cp_action */
+    uint8_t device;
+    bool earlier; /* the block was live when the recording began */
+} cp_row;
+
+#endif

@@ -1,0 +1,146 @@
+"""What happens inside each process of a run: the pool is installed, a recording starts, and at the exit it ends."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+import cupool
+from cupool._base import allocators
+from cupool._run import _imports, _ledger
+from cupool._run._settings import Settings
+from cupool.trace import _sites
+from cupool.trace._record import Recording
+
+_MODULES = {"cupy": "cupy", "torch": "torch", "numba": "numba.cuda"}
+
+
+def start() -> None:
+    if settings := Settings.inherited():
+        Process(settings)
+
+
+class Process:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._recording: Recording | None = None
+        self._trace: str | None = None
+        self._libraries: list[str] = []
+        self._ended = False
+        if self._is_first():
+            settings.ledger = _ledger.create()
+            settings.export()
+        self._ledger = _ledger.join(settings.ledger)
+        if settings.module:
+            _sites.own_packages.append(settings.module.partition(".")[0])
+
+        # The first to register is the last to run, after the program's own handlers.
+        atexit.register(self._end)
+        os._exit = functools.partial(self._exit, os._exit)  # type: ignore[assignment]
+        os.register_at_fork(after_in_child=self._after_fork)
+        if settings.simulate is not None:
+            from cupool._run._dry import DryRun
+
+            self._dry = DryRun(settings, self._note)
+            _imports.when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
+        for library in settings.libraries:
+            _imports.when_imported(_MODULES[library], functools.partial(self._install, library))
+
+    def _is_first(self) -> bool:
+        return os.getpid() == self._settings.pid
+
+    def _note(self, kind: str, *fields: object) -> None:
+        _ledger.write(self._ledger, kind, self._recording.failures() if self._recording else 0, *fields)
+
+    def _install(self, library: str) -> None:
+        if library in self._libraries:
+            return
+        if self._settings.simulate is not None:
+            self._dry.start()
+        self._libraries.append(library)
+        options = dict(self._settings.pool)
+        if self._settings.libraries != ["cupy"]:
+            options["libraries"] = list(self._libraries)
+        try:
+            cupool.install(**options)
+        except cupool.CupoolError as error:
+            # The program may do without a GPU, as it would under plain Python.
+            print(f"cupool: warning: {library} is not on cupool: {error}", file=sys.stderr)
+            self._libraries.remove(library)
+        if self._recording is None:
+            self._record()
+
+    def _record(self) -> None:
+        file = None
+        try:
+            file = self._open_trace()
+        except OSError as error:
+            print(f"cupool: warning: cannot write {self._trace}: {error.strerror}", file=sys.stderr)
+            self._trace = None
+        self._recording = Recording(file, self._trace or "", usage=self._ledger, guard=True)
+        _ledger.write(self._ledger, "start", self._trace or "")
+
+    def _open_trace(self) -> BinaryIO | None:
+        settings = self._settings
+        if self._is_first() and settings.html and not settings.trace:
+            import tempfile
+
+            # It has no name, and stays open until the page has been made from it.
+            self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
+            self._trace = _ledger.scratch_path(self._scratch.fileno())
+        elif self._is_first() or not settings.trace:
+            self._trace = settings.trace
+        else:
+            for attempt in itertools.count(1):
+                self._trace = _child_trace(settings.trace, f"{os.getpid()}{f'-{attempt}' if attempt > 1 else ''}")
+                with contextlib.suppress(FileExistsError):
+                    return Path(self._trace).open("xb", buffering=0)
+        return Path(self._trace).open("wb", buffering=0) if self._trace else None
+
+    def _after_fork(self) -> None:
+        """A child can use the GPU only if CUDA had not started, and needs no recording otherwise."""
+        recording, self._recording, self._trace = self._recording, None, None
+        if recording:
+            recording.stop()
+            if not any(isinstance(pool, cupool.MemoryPool) and pool._handles() for pool in allocators()):
+                self._record()
+
+    def _exit(self, leave: Callable[[int], NoReturn], status: int) -> None:
+        """`os._exit` skips atexit, and is how multiprocessing's forked workers end."""
+        try:
+            if status and self._settings.simulate is not None:
+                self._dry.ended_early(f"exit status {status}")
+            self._end()
+        finally:
+            leave(status)
+
+    def _end(self) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        if self._is_first() and self._recording is None:
+            self._record()  # the files that were asked for exist even if the program never used the GPU
+        if self._recording:
+            self._recording.stop()
+            if self._trace and not self._recording.rows and not self._is_first():
+                Path(self._trace).unlink(missing_ok=True)
+        if self._is_first():
+            from cupool._run._finish import finish
+
+            finish(self._settings)
+        # Python ends by SIGINT if the last string it ran raised KeyboardInterrupt, and importing runs strings.
+        if getattr(sys, "last_type", None) is KeyboardInterrupt:
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
+
+
+def _child_trace(trace: str, label: str) -> str:
+    """job.csv.gz becomes job.1234.csv.gz."""
+    path = Path(trace)
+    suffixes = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
+    return str(path.with_name(f"{path.name.removesuffix(suffixes)}.{label}{suffixes}"))

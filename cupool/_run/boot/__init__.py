@@ -1,0 +1,1 @@
+"""The folder that `cupool run` puts on PYTHONPATH. It must hold no other module."""

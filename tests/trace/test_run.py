@@ -1,0 +1,213 @@
+"""`cupool run`, in real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import ON_GPU
+
+from cupool.trace._read import open_log, read
+from cupool.trace._summarise import summarise
+
+MiB = 1 << 20
+RUN = [sys.executable, "-m", "cupool", "run"]
+DRY = ["--simulate", "1GiB"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(code, *arguments, command=RUN, env=None, **options):
+        (tmp_path / "job.py").write_text(textwrap.dedent(code).lstrip("\n"))
+        return subprocess.run(
+            [*command, *arguments],
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=120,
+            **options,
+        )
+
+    return run
+
+
+@pytest.fixture
+def dry(run):
+    def dry(code, *options):
+        result = run(code, *DRY, *options, "--json", "job.py")
+        return json.loads(result.stdout.splitlines()[-1]), result
+
+    return dry
+
+
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"], ["."]])
+def test_the_program_sees_what_python_shows_it(run, tmp_path, program):
+    code = """
+        import signal, sys
+        print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sorted(globals()), input())
+        print([signal.getsignal(number) for number in (2, 13, 15)], "cupy" in sys.modules, sys.customized)
+        def fail():
+            raise KeyError(1)
+        fail()
+    """
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    (tmp_path / "__main__.py").symlink_to("job.py")
+    arguments = [*program, "--json", "-m", "--", "--help", "a b", ""]
+    options = {"env": {"PYTHONPATH": str(tmp_path / "site")}, "input": "typed"}
+    plain, ours = run(code, *arguments, command=[sys.executable], **options), run(code, *arguments, **options)
+    assert "True" in plain.stdout
+    assert (ours.returncode, ours.stdout) == (1, plain.stdout)
+    assert ours.stderr.startswith(plain.stderr + "cupool: peak live 0 B")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "summarised"),
+    [
+        ("sys.exit(7)", 7, True),
+        ("os._exit(5)", 5, True),
+        ("os.kill(os.getpid(), signal.SIGINT); time.sleep(60)", -signal.SIGINT, True),
+        ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", -signal.SIGTERM, False),
+        ("signal.signal(15, lambda *_: sys.exit(9)); os.kill(os.getpid(), 15); time.sleep(60)", 9, True),
+    ],
+)
+def test_however_it_ends_the_status_and_the_trace_are_kept(run, tmp_path, ending, status, summarised):
+    code = f"import cupy, os, signal, sys, time; os.chdir('/'); x = cupy.empty(1234, 'b'); {ending}"
+    result = run(code, *DRY, "--trace", "job.csv.gz", "job.py")
+    assert (result.returncode, "stopped early" in result.stderr) == (status, summarised)
+    assert read(tmp_path / "job.csv.gz").peak_live_bytes == 1234
+
+
+def test_the_summary_names_the_lines_at_the_peak(run, tmp_path):
+    code = """
+        import cupy
+        cupy.empty(150 << 20, "b")
+        small = [cupy.empty(10 << 20, "b") for _ in range(3)]
+        large = cupy.empty(170 << 20, "b")
+        del large
+        late = cupy.empty(100 << 20, "b")
+    """
+    result = run(code, *DRY, "--html", "job.html", "job.py")
+    lines = [" ".join(line.split()) for line in result.stderr.splitlines()]
+    assert lines[0].startswith("cupool: estimated peak live 200.00 MiB (209,715,200 bytes), estimated peak held 2")
+    assert lines[2:4] == ["170.00 MiB 85% 1 block job.py:4 (<module>)", 'large = cupy.empty(170 << 20, "b")']
+    assert lines[4].startswith("30.00 MiB 15% 3 blocks job.py:3")
+    assert lines[6].startswith("cupool: verdict for 1.00 GiB: fits")
+    assert "fixed shapes" in lines[7]
+    page = (tmp_path / "job.html").read_text("utf-8")
+    assert ">job.py:4" in page
+    assert "This is an estimate" in page
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["job.html", "job.py"]
+
+
+def test_the_pools_options_and_a_real_run(run, tmp_path):
+    code = f"""
+        import cupool.sim
+        {"" if ON_GPU else "cupool.sim.enable()"}
+        import cupy
+        x = cupy.zeros(1000)
+        pool = cupy.get_default_memory_pool()
+        print(pool.backend, pool.get_limit())
+    """
+    result = run(code, "--backend", "malloc", "--limit", "64MiB", "--trace", "job.csv", "--json", "job.py")
+    printed, found = result.stdout.splitlines()
+    assert (printed, result.stderr) == (f"malloc {64 * MiB}", "")
+    found, report = json.loads(found), summarise(open_log(tmp_path / "job.csv"))
+    assert (found["simulated"], found["peak_live_bytes"], found["peak_held_bytes"]) == (
+        False,
+        8000,
+        report.peak_held_bytes,
+    )
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+def test_child_processes_get_the_pool_and_a_trace_each(dry, tmp_path, method):
+    code = f"""
+        import multiprocessing, subprocess, sys, cupy
+        def work(size):
+            return cupy.empty(size, "b").nbytes
+        if __name__ == "__main__":
+            context = multiprocessing.get_context({method!r})
+            with context.Pool(1) as workers:  # leaving this block kills the worker
+                workers.map(work, [100])
+            child = context.Process(target=work, args=[200])
+            child.start()
+            child.join()
+            subprocess.run([sys.executable, "-c", "pass"], check=True)
+            work(300)
+    """
+    found, _ = dry(code, "--trace", "job.csv.gz")
+    assert [each["peak_live_bytes"] for each in (*found["children"], found)] == [100, 200, 300]
+    assert [read(each["trace"]).peak_live_bytes for each in (*found["children"], found)] == [100, 200, 300]
+    names = {f"job.{child['pid']}.csv.gz" for child in found["children"]}
+    assert {path.name for path in tmp_path.glob("*.gz")} == {"job.csv.gz", *names}
+
+
+def test_processes_that_fit_only_one_at_a_time(dry):
+    code = """
+        import cupy, subprocess, sys
+        x = cupy.empty(600 << 20, "b")
+        subprocess.run([sys.executable, "-c", "import cupy; cupy.empty(600 << 20, 'b')"], check=True)
+    """
+    found, _ = dry(code)
+    assert (found["verdict"], "add up to" in found["reason"]) == ("unknown", True)
+
+
+def test_a_dry_run_that_does_not_fit(dry):
+    found, result = dry("import cupy\nx = cupy.ones(100 << 20)\ny = x + 1")
+    assert (result.returncode, found["verdict"]) == (1, "does not fit")
+    assert found["reason"].endswith("job.py:3 (<module>) asks for 800.00 MiB with 800.00 MiB live")
+    assert "OutOfMemoryError" in result.stderr
+
+
+@pytest.mark.parametrize("rest", ["print(float(x.sum()))", "print(0.0); cupy.empty(1 << 40)"])
+def test_after_a_read_the_verdict_is_unknown(dry, rest):
+    found, result = dry(f"import cupy\nx = cupy.arange(100)\nx = x[x > 5]\n{rest}")
+    assert (found["verdict"], result.stdout.splitlines()[0]) == ("unknown", "0.0")
+    assert found["first_read"].endswith("job.py:3 (<module>)")
+
+
+def test_calls_that_cannot_be_served_are_named(dry):
+    code = """
+        import contextlib, cupy, cupyx.scipy.sparse
+        x = cupy.ones((8, 8))
+        with contextlib.suppress(Exception): cupy.sort(x)
+        with contextlib.suppress(Exception): cupy.fft.fft(x)
+        with contextlib.suppress(Exception): cupyx.scipy.sparse.eye(8, format="csr") @ x
+        x @ x
+    """
+    found, result = dry(code)
+    assert (result.returncode, found["verdict"]) == (1, "unknown")
+    libraries = [call["call"].split("(")[-1] for call in found["unserved_calls"]]
+    assert libraries == ["Thrust)", "cuFFT)", "cuSPARSE)", "cuBLAS)"]
+    assert found["unserved_calls"][-1]["site"].endswith("job.py:6 (<module>)")
+    assert "the dry run stops here: matmul" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_several_devices(dry):
+    code = "import cupy\nx = cupy.empty(600 << 20, 'b')\nwith cupy.cuda.Device(1): y = cupy.empty(700 << 20, 'b')"
+    found, _ = dry(code, "--devices", "2")
+    assert (found["verdict"], [each["peak_live_bytes"] // MiB for each in found["devices"]]) == ("fits", [600, 700])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.py"], "no file absent.py"),
+        (["--limit", "lots", "job.py"], "such as '512MiB'"),
+        (["--simulate", "16", "job.py"], "give a unit"),
+        (["--libraries", "jax", "job.py"], "cupy, torch, numba"),
+        (["--trace", "old.csv", "job.py"], "--force"),
+        (["--force", "--trace", "job.py", "job.py"], "different files"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_program_runs(run, tmp_path, arguments, message):
+    (tmp_path / "old.csv").write_text("mine")
+    result = run("print('ran')", *arguments)
+    assert (result.returncode > 0, result.stdout, (tmp_path / "old.csv").read_text()) == (True, "", "mine")
+    assert message in result.stderr

@@ -1,0 +1,130 @@
+"""Compare cupool's static planner with OmniMalloc, on one core each.
+
+    python bench/plans.py                  # seeded inputs of four families
+    python bench/plans.py FILE_OR_FOLDER   # lifetime files or traces
+
+OmniMalloc is used if it is installed. Each run has a process of its own, and every plan is checked.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import resource
+import time
+from pathlib import Path
+
+import numpy as np
+from plan_inputs import Rows, generate
+
+from cupool.plan import Plan, plan_blobs, plan_offsets
+from cupool.trace._model import Trace
+from cupool.trace._read import read
+
+MEMORY_LIMIT = 4 * 2**30
+PEERS = ("omni", "supermalloc")
+
+
+def numbered(rows: Rows) -> list[tuple[int, ...]]:
+    return [(name, *row) for name, row in enumerate(rows)]
+
+
+def greedy_blobs(rows: Rows) -> int:
+    """Greedy by size: from the largest down, each buffer takes the smallest blob that is idle all its life."""
+    times = np.unique([row[:2] for row in rows])
+    busy, sizes = np.zeros((len(times), 64), bool), []
+    for lower, upper, size in sorted(rows, key=lambda row: -row[2]):
+        first, end = times.searchsorted([lower, upper])
+        idle = np.flatnonzero(~busy[first:end, : len(sizes)].any(axis=0))
+        blob = idle[np.take(sizes, idle).argmin()] if len(idle) else len(sizes)
+        if blob == len(sizes):
+            sizes.append(size)
+        if blob == busy.shape[1]:
+            busy = np.hstack([busy, np.zeros_like(busy)])
+        busy[first:end, blob] = True
+    return sum(sizes)
+
+
+def solve(planner: str, rows: Rows, seconds: float) -> tuple[int, float]:
+    """The size of the plan, and the CPU time that it took."""
+    if planner in PEERS:
+        import omnimalloc
+        from omnimalloc.allocators import SupermallocAllocator
+
+        omnimalloc.set_max_threads(1)
+        request = [omnimalloc.Allocation(id=name, size=size, start=a, end=b) for name, a, b, size in numbered(rows)]
+        start = time.process_time()
+        placed = omnimalloc.allocate(request, SupermallocAllocator(timeout=seconds) if planner != "omni" else planner)
+        spent = time.process_time() - start
+        offsets = np.array([block.offset for block in sorted(placed, key=lambda block: block.id)])
+        plan = Plan(plan_offsets(numbered(rows), time_limit=0)._table, "offsets", offsets)
+    else:
+        buffers, start = numbered(rows), time.process_time()
+        if planner == "greedy":
+            return greedy_blobs(rows), time.process_time() - start
+        plan = (plan_blobs if planner == "blobs" else plan_offsets)(buffers, time_limit=seconds)
+        spent = time.process_time() - start
+    plan.check()
+    return plan.size, spent
+
+
+def child(planner: str, rows: Rows, seconds: float, pipe) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+    try:
+        pipe.send(solve(planner, rows, seconds))
+    except MemoryError:
+        pipe.send("out of memory")
+
+
+def measure(planner: str, rows: Rows, seconds: float, bound: int) -> str:
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("spawn").Process(target=child, args=(planner, rows, seconds, sender))
+    process.start()
+    sender.close()
+    try:
+        result = receiver.recv() if receiver.poll(2 * seconds + 10) else "out of time"
+    except EOFError:
+        result = "failed"
+    process.kill()
+    process.join()
+    if isinstance(result, str):
+        return result
+    size, spent = result
+    return f"{'1' if size == bound else f'{size / bound:.4f}'} ({spent:.2f})"
+
+
+def load(paths: list[Path]) -> dict[str, Rows]:
+    inputs = {}
+    for file in (file for path in paths for file in (sorted(path.glob("*.csv*")) if path.is_dir() else [path])):
+        table = table.lifetimes() if isinstance(table := read(file), Trace) else table
+        rows = zip(table.lower.tolist(), table.upper.tolist(), table.size.tolist(), strict=True)
+        inputs[file.name.split(".csv")[0]] = [row for row in rows if row[0] < row[1] and row[2]]
+    return inputs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("inputs", nargs="*", type=Path)
+    parser.add_argument("--time-limit", type=float, default=10, metavar="SECONDS")
+    parser.add_argument("--seed", type=int, default=0, help="of the generated inputs")
+    parser.add_argument("--mirror", action="store_true", help="reverse time and the order of the rows")
+    parser.add_argument("--blobs", action="store_true", help="compare blob plans with greedy by size instead")
+    options = parser.parse_args()
+
+    planners = ["blobs", "greedy"] if options.blobs else ["cupool"]
+    if not options.blobs and importlib.util.find_spec("omnimalloc"):
+        planners += PEERS
+    elif not options.blobs:
+        print("OmniMalloc is not installed, so cupool runs alone: pip install omnimalloc\n")
+    print("Size ÷ lower bound (CPU seconds)\n")
+    print(f"| Input | Buffers | {' | '.join(planners)} |\n|{'---|' * (2 + len(planners))}")
+    for name, rows in (load(options.inputs) if options.inputs else generate(options.seed)).items():
+        if options.mirror:
+            end = max(upper for _, upper, _ in rows)
+            rows = [(end - upper, end - lower, size) for lower, upper, size in reversed(rows)]
+        bound = (plan_blobs if options.blobs else plan_offsets)(numbered(rows), time_limit=0).lower_bound
+        cells = [measure(planner, rows, options.time_limit, bound) for planner in planners]
+        print(f"| {name} | {len(rows):,} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,284 @@
+"""Pools that lend their blobs to one plan at a time, and sets of them for work that runs at once."""
+
+import copy
+import math
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import Any, Self
+
+from cupool.plan._buffers import Name
+from cupool.plan._errors import OutgrownError, PoolTimeoutError, StateError, UnknownBufferError
+from cupool.plan._memory import Array, Block, NamedMemory, Source, allocate_blobs
+from cupool.plan._plan import Blob, Plan, require_plan
+from cupool.plan._search import valid_seconds
+from cupool.plan._streams import Handover
+
+TIMEOUT = 60.0
+
+
+class Binding(NamedMemory):
+    """A plan's names, bound to a pool's memory until `release`, or the end of a `with` block.
+
+    Arrays taken from it stay mapped after that, but their bytes belong to the pool's next user.
+    """
+
+    def __init__(self, pool: "BlobPool", plan: Plan) -> None:
+        self._pool: BlobPool | None = pool
+        self._plan = plan
+
+    def _names(self) -> Mapping[Name, object]:
+        return self._plan
+
+    def _bound(self) -> "BlobPool":
+        if (pool := self._pool) is None:
+            raise StateError("the pool was released, so its names are no longer bound")
+        return pool
+
+    def __getitem__(self, name: Name) -> Array:
+        blocks, place = self._bound()._blocks, self._plan[name]
+        assert blocks is not None  # an acquired pool cannot be dropped
+        return blocks[place.blob].view(place.offset, place.size, self)
+
+    def release(self) -> None:
+        """Unbind the names. Calling it again does nothing."""
+        if (pool := self._pool) is not None:
+            with pool._idle:
+                if self._pool is not None:
+                    self._pool = None
+                    pool._give_back()
+
+    def __enter__(self) -> Self:
+        self._bound()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        # Its arrays hold it, so none is left. A set gets back the pool of a binding that was lost.
+        if not finalizing():
+            self.release()
+
+
+class BlobPool:
+    """Memory for any of some plans, used by one at a time. The k-th blob is as large as any plan's k-th.
+
+    Args:
+        source: None for CuPy's current allocator, a `MemoryPool`, or `cupool.host_pool()` for NumPy arrays.
+    """
+
+    def __init__(self, *plans: Plan, source: Any = None) -> None:
+        if not plans:
+            raise TypeError("a pool needs at least one plan")
+        self._plans, self._source = tuple(map(require_plan, plans)), Source(source)
+        ranks = zip_longest(*(plan.blobs for plan in plans), fillvalue=Blob(0, 1))
+        self._blobs = tuple(Blob(max(b.size for b in rank), math.lcm(*(b.alignment for b in rank))) for rank in ranks)
+        self._start()
+
+    def _start(self) -> None:
+        self._idle = threading.Condition()
+        self._handover = Handover(self._source.host)
+        self._blocks: list[Block] | None = None
+        self._holder: object = None  # who has the pool, or None
+        self._binding: Binding | None = None  # kept only for a holder that may call `release` on the pool
+        self._in_set = False
+        self.restore()
+
+    @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return self._blobs
+
+    @property
+    def total_bytes(self) -> int:
+        """The bytes held, which is 0 after `drop`."""
+        return sum(block.size for block in self._blocks or ())
+
+    def acquire(self, plan: Plan | None = None) -> Binding:
+        """Bind a plan's names, and order the current stream after the last user's. Nothing is allocated or cleared.
+
+        Any plan that fits will do. It may be left out if the pool was made for only one.
+        """
+        with self._idle:
+            plan = self._fitting(plan)
+            self._require_idle("acquired again")
+            self._lend(holder=True)
+            self._binding = Binding(self, plan)
+            return self._binding
+
+    def release(self) -> None:
+        """Unbind the names that `acquire` bound, if any."""
+        if (binding := self._binding) is not None:
+            binding.release()
+
+    def duplicate(self) -> "BlobPool":
+        """An independent pool of the same sizes, allocated now, even if this one is dropped."""
+        twin = copy.copy(self)
+        twin._start()
+        return twin
+
+    def drop(self) -> None:
+        """Give the memory back, once no array refers to it. Calling it again does nothing."""
+        with self._idle:
+            self._require_idle("dropped")
+            self._blocks = None
+
+    def restore(self) -> None:
+        """Allocate the memory if it was dropped. The old contents are gone."""
+        with self._idle:
+            if self._blocks is None:
+                self._blocks = allocate_blobs(self._source, self._blobs, self._handover)
+
+    def _require_idle(self, action: str) -> None:
+        if self._holder is not None:
+            raise StateError(f"the pool is acquired, and cannot be {action} until it is released")
+
+    def _fitting(self, plan: Plan | None) -> Plan:
+        if plan is None and len(self._plans) > 1:
+            raise TypeError("the pool serves several plans, so say which one to bind")
+        if plan is None or any(plan is own for own in self._plans):
+            return self._plans[0] if plan is None else plan
+        for rank, (need, have) in enumerate(zip_longest(require_plan(plan).blobs, self._blobs)):
+            if need and (not have or need.size > have.size or have.alignment % need.alignment):
+                raise OutgrownError(f"the plan has outgrown the pool: blob {rank} must be {need}, and is {have}")
+        return plan
+
+    def _lend(self, holder: object) -> None:
+        if self._blocks is None:
+            raise StateError("the pool's memory was dropped: call restore() first")
+        self._source.begin(self._handover)
+        self._holder = holder
+
+    def _give_back(self) -> None:
+        try:
+            self._source.end(self._handover)
+        finally:
+            self._holder = self._binding = None
+            self._idle.notify_all()
+
+
+class PoolSet:
+    """`count` equal pools, so that as many threads or streams can run at once. The rest is as for `BlobPool`."""
+
+    def __init__(self, *plans: Plan, count: int = 1, source: Any = None) -> None:
+        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+            raise ValueError(f"count must be 1 or more, not {count!r}")
+        self._idle = threading.Condition()
+        self._pools: list[BlobPool] = []  # the last to be lent is last
+        self._model = BlobPool(*plans, source=source)
+        try:
+            self.add(self._model)
+            for _ in range(count - 1):
+                self.add(self._model.duplicate())
+        except BaseException:
+            self.drop()  # or the traceback would hold their memory
+            raise
+        self._model = copy.copy(self._model)
+        self._model._blocks = None
+
+    def __len__(self) -> int:
+        """The number of pools, busy or idle."""
+        return len(self._pools)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(pool.total_bytes for pool in list(self._pools))
+
+    def acquire(self, plan: Plan | None = None, *, timeout: float | None = TIMEOUT) -> Binding:
+        """Bind a plan's names to an idle pool, waiting up to `timeout` seconds for one, or with None for ever.
+
+        A pool that was last used on the current stream is preferred, then the most recently used.
+        """
+        plan, use = self._model._fitting(plan), self._model._source.use()
+        holder = (id(plan), threading.current_thread(), use)
+        with self._idle:
+            if any(pool._holder == holder for pool in self._pools):
+                raise StateError("this thread has already acquired the plan on this stream; release it first")
+            self._wait(any, timeout)
+            idle = [pool for pool in reversed(self._pools) if pool._holder is None]
+            # A pool that no stream has used keeps this one from waiting for another.
+            usable = [pool for pool in idle if pool._blocks is not None] or idle
+            pool = min(usable, key=lambda pool: (pool._handover.last != use, pool._handover.last is not None))
+            pool._lend(holder)
+            self._pools.remove(pool)
+            self._pools.append(pool)
+            return Binding(pool, plan)
+
+    def add(self, pool: BlobPool) -> None:
+        """Take in an idle pool with the same blobs and source as the others."""
+        if not isinstance(pool, BlobPool):
+            raise TypeError(f"expected a BlobPool, not {type(pool).__name__}")
+        with self._idle, pool._idle:
+            model = self._model
+            if pool._in_set:
+                raise StateError("the pool is already in a set")
+            pool._require_idle("added to a set")
+            if (pool.blobs, pool._source.device) != (model.blobs, model._source.device):
+                raise UnknownBufferError("the pool does not match the set: its blobs, or their device, differ")
+            pool._idle, pool._in_set = self._idle, True
+            self._pools.append(pool)
+            self._idle.notify_all()
+
+    def remove(self) -> BlobPool | None:
+        """Take out an idle pool. None if the set is empty."""
+        with self._idle:
+            if not self._pools:
+                return None
+            pool = next((pool for pool in self._pools if pool._holder is None), self._pools[0])
+            pool._require_idle("removed")
+            self._pools.remove(pool)
+            pool._idle, pool._in_set = threading.Condition(), False
+            self._idle.notify_all()
+            return pool
+
+    def clear(self) -> None:
+        """Remove all the pools, which must be idle."""
+        with self._idle:
+            for _ in self._all_idle("removed"):
+                self.remove()
+
+    def drop(self) -> None:
+        """Drop the memory of all the pools, which must be idle."""
+        with self._idle:
+            for pool in self._all_idle("dropped"):
+                pool.drop()
+
+    def restore(self) -> None:
+        with self._idle:
+            for pool in self._pools:
+                pool.restore()
+
+    def _all_idle(self, action: str) -> Sequence[BlobPool]:
+        for pool in self._pools:
+            pool._require_idle(action)
+        return list(self._pools)
+
+    def _wait(self, quantifier: Any, timeout: float | None) -> None:
+        """Until any, or all, of the pools are idle."""
+        seconds = None if timeout is None else min(valid_seconds(timeout, "timeout"), threading.TIMEOUT_MAX)
+        pools = self._pools
+        if not self._idle.wait_for(lambda: not pools or quantifier(p._holder is None for p in pools), seconds):
+            busy = sum(pool._holder is not None for pool in pools)
+            raise PoolTimeoutError(f"{busy} of {len(pools)} pools were still acquired after {timeout} s")
+        if not pools:
+            raise StateError("the set has no pools")
+
+    @contextmanager
+    def _exclusive(self, timeout: float | None) -> Iterator[None]:
+        """Hold every pool, so that the current stream follows all earlier users and precedes all later ones."""
+        lent = []
+        try:
+            with self._idle:
+                self._wait(all, timeout)
+                for pool in self._pools:
+                    last = pool._handover.last
+                    pool._lend(holder=True)
+                    pool._handover.last = last
+                    lent.append(pool)
+            yield
+        finally:
+            with self._idle:
+                for pool in lent:
+                    pool._give_back()

@@ -1,0 +1,68 @@
+"""Calls into the C planner, which runs without the GIL."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cupool.plan._buffers import Column, Table
+from cupool.plan._native import ffi, lib
+
+Progress = Callable[[int, int], object]
+_REPORT_EVERY = 0.1
+
+
+class _Input:
+    """A `plan_input`, and the arrays that it points into."""
+
+    def __init__(self, table: Table, size: Column | None = None) -> None:
+        columns = (table.lower, table.upper, table.size if size is None else size, table.alignment)
+        self._columns = [_pointer(column) for column in columns]
+        self.struct = ffi.new("plan_input *", [len(table.names), *self._columns])
+
+
+def _pointer(column: Column) -> Any:
+    return ffi.from_buffer("int64_t[]", np.ascontiguousarray(column, np.int64))
+
+
+def _check(status: int) -> None:
+    if status != lib.PLAN_OK:
+        raise MemoryError("the planner ran out of host memory")
+
+
+def search(table: Table, blobs: bool, seconds: float, progress: Progress | None) -> tuple[Column, int]:
+    """An offset or a blob number for each buffer, and the lower bound."""
+    request, shared, result = _Input(table), ffi.new("plan_progress *"), np.zeros(len(table.names), np.int64)
+    status, done = [], threading.Event()
+
+    def run() -> None:
+        try:
+            status.append((lib.plan_blobs if blobs else lib.plan_offsets)(request.struct, seconds, shared, output))
+        finally:
+            done.set()
+
+    # The search has a thread of its own, so that this one can report progress and take signals.
+    output = _pointer(result)
+    try:
+        threading.Thread(target=run, name="cupool.plan").start()
+        while not done.wait(_REPORT_EVERY):
+            if progress and shared.best and progress(shared.best, shared.bound) is True:
+                shared.stop = 1
+    finally:
+        shared.stop = 1
+    _check(status[0])
+    return result, shared.bound
+
+
+def lower_bound(table: Table, blobs: bool) -> int:
+    request, bound = _Input(table), ffi.new("int64_t *")
+    _check(lib.plan_bounds(request.struct, ffi.NULL if blobs else bound, bound if blobs else ffi.NULL))
+    return int(bound[0])
+
+
+def find_clash(table: Table, size: Column, offset: Column) -> tuple[int, int] | None:
+    """The rows of two buffers that share a byte while both are alive."""
+    request, pair = _Input(table, size), ffi.new("int32_t[2]")
+    _check(lib.plan_find_clash(request.struct, _pointer(offset), pair))
+    return None if pair[0] < 0 else (pair[0], pair[1])

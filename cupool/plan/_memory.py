@@ -1,0 +1,156 @@
+"""Blocks of device or host memory, and arrays over parts of them.
+
+Every array holds its block, so a pool that drops a block never leaves an array pointing at unmapped memory.
+"""
+
+import math
+import operator
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cupool.plan._buffers import POOL_ALIGNMENT, Name
+from cupool.plan._errors import BadBufferError, OutgrownError
+from cupool.plan._plan import Blob
+from cupool.plan._streams import Handover, Use, on_device
+
+Array = Any  # CuPy's or NumPy's
+Shape = int | Iterable[int] | None
+
+
+class Source:
+    """Where a pool's memory comes from: CuPy's current allocator, a device pool, or the host pool."""
+
+    def __init__(self, pool: Any, device: int | None = None) -> None:
+        self.pool = pool
+        self.host = hasattr(pool, "empty")
+        if not (pool is None or self.host or hasattr(pool, "malloc")):
+            raise TypeError(f"source must be None, a MemoryPool or cupool.host_pool(), not {pool!r}")
+        self.device = None if self.host else Use.current(device).device
+
+    def use(self) -> Use | None:
+        """The current stream. None for memory that no stream can be using, such as pageable memory."""
+        if self.host and not (getattr(self.pool, "pinned", False) and "cupy" in sys.modules):
+            return None
+        return Use.current()
+
+    def begin(self, handover: Handover) -> None:
+        if use := self.use():
+            handover.begin(use)
+
+    def end(self, handover: Handover) -> None:
+        if use := self.use():
+            handover.end(use)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """Something that owns `size` bytes, and their address."""
+        if self.host:
+            array = self.pool.empty(size, np.uint8)
+            return array, array.ctypes.data
+        from cupy import cuda
+
+        with on_device(self.device):
+            pointer = cuda.alloc(size) if self.pool is None else self.pool.malloc(size)
+        return pointer, pointer.ptr
+
+
+class Block:
+    """One aligned allocation. Before it goes back, the streams in `handovers` that the allocator never saw finish."""
+
+    _home: Use | None = None
+
+    def __init__(self, source: Source, size: int, alignment: int, handovers: Sequence[Handover]) -> None:
+        self.size, self.device, self.handovers, self._process = size, source.device, handovers, os.getpid()
+        padding = 0 if POOL_ALIGNMENT % alignment == 0 or not size else alignment - 1
+        self.owner, address = source.allocate(size + padding)
+        if address % alignment and size and not padding:
+            self.owner = None
+            self.owner, address = source.allocate(size + alignment - 1)
+        self.address = address + -address % alignment
+        self._home = source.use() if source.host else Use.current(source.device)
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        if self._home and not finalizing() and os.getpid() == self._process:
+            for handover in self.handovers:
+                handover.drain(self._home if self.device is not None else None)
+
+    def view(self, offset: int, size: int, holder: object = None) -> Array:
+        """Bytes of the block as an array, which keeps both the block and `holder` alive."""
+        if self.device is None:
+            return np.asarray(_HostBytes(self.address + offset, size, (self, holder)))
+        from cupool.plan._device_bytes import device_bytes
+
+        return device_bytes(self, offset, size, holder)
+
+
+def allocate_blobs(source: Source, blobs: Iterable[Blob], *handovers: Handover) -> list[Block]:
+    """All of them or none."""
+    blocks: list[Block] = []
+    try:
+        for blob in blobs:
+            blocks.append(Block(source, blob.size, blob.alignment, handovers))
+    except BaseException:
+        blocks.clear()  # or the traceback would hold them
+        raise
+    # The allocator's last user of these bytes may still be running on the stream that they were allocated on.
+    if blocks and not source.host and not (home := Use.current(source.device)).capturing():
+        for handover in handovers:
+            handover.also(home)
+    return blocks
+
+
+class _HostBytes:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address or 1, False)}
+        self._owner = owner
+
+
+def typed(raw: Array, shape: Shape, dtype: DTypeLike, what: str) -> Array:
+    """The first bytes of `raw` as a C-contiguous array. With no shape, as many elements as fit."""
+    dtype = np.dtype(dtype)
+    if dtype.hasobject or not dtype.itemsize:
+        raise BadBufferError(f"{what} cannot hold the dtype {dtype}")
+    if shape is None:
+        shape = raw.size // dtype.itemsize
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if min(lengths, default=0) < 0:
+        raise BadBufferError(f"the shape {lengths} has a negative length")
+    size = math.prod(lengths) * dtype.itemsize
+    if size > raw.size:
+        raise OutgrownError(f"{dtype}{list(lengths)} needs {size:,} bytes, and {what} has {raw.size:,}")
+    host = isinstance(raw, np.ndarray)
+    # A GPU reads complex numbers whole, and faults on an address that is not a multiple of their size.
+    needed = dtype.alignment if host or dtype.kind != "c" else dtype.itemsize
+    if size and address_of(raw) % needed:
+        raise BadBufferError(f"{what} is not aligned for {dtype}: give it an alignment of {needed} or more")
+    return np.ndarray(lengths, dtype, raw) if host else type(raw)(lengths, dtype, raw.data)
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+class NamedMemory(Mapping[Name, Array]):
+    """Buffers by name. Indexing gives a buffer's bytes, and `array` gives them a shape and a type."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def _names(self) -> Mapping[Name, object]:
+        raise NotImplementedError
+
+    def array(self, name: Name, shape: Shape = None, dtype: DTypeLike = np.uint8) -> Array:
+        """A view of the buffer, which is not cleared. With no shape, as many elements as fit."""
+        return typed(self[name], shape, dtype, f"buffer {name!r}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[Name]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())

@@ -130,7 +130,8 @@ static cp_span *settle(cp_order *order, cp_span *block) {
         return NULL;
     if (block->unseen) order->unseen_bytes -= block->size;
     if (user != &order->idle) user->blocks--;
-    return cp_heap_put(&order->heap, block, block->shelf, block->stamp);
+    /* Borrowing can raise a block's stamp past anything that this user will report. */
+    return cp_heap_put(&order->heap, block, block->shelf, CP_MIN(block->stamp, user->freed));
 }
 
 cp_span *cp_order_end(cp_order *order, cp_span *block, cp_stream *streams, int count, bool hold) {

@@ -1,7 +1,9 @@
-/* A blob plan: a quick one in time order, then greedy by size, then a search from the better of them. */
+/* A blob plan: a quick one in time order, then two greedy ones by size, then a search from the best. */
 #include "blobs.h"
+#include "waiting.h"
 
 enum { GROUP = 64, MAX_BUSY_WORDS = 1 << 26 };
+#define MAX_GREEDY_WORK ((int64_t)1 << 32)
 
 typedef struct {
     const plan_input *input;
@@ -78,14 +80,40 @@ static int32_t first_idle(Job *job, uint64_t **busy, int32_t from, int32_t to, c
     return NONE;
 }
 
-/* From the largest item down, each takes the smallest blob that is idle all its life. It may be stopped part way. */
-static void greedy_by_size(Job *job, const Problem *problem, Assignment *assignment) {
-    Scratch *mark = job->scratch;
-    int64_t *key = TAKE(job, int64_t, problem->count), group_words = (int64_t)(problem->sections / 64 + 1) * GROUP;
+/* Largest first, and equals in the order of the input. */
+static const int32_t *by_size(Job *job, const Problem *problem) {
+    int64_t *key = TAKE(job, int64_t, problem->count);
     for (int32_t i = 0; i < problem->count; i++) key[i] = problem->items[i].row;
     int32_t *order = sorted_indices(job, problem->count, key);
     for (int32_t i = 0; i < problem->count; i++) key[i] = -problem->items[i].size;
     sort_by(job, order, problem->count, key);
+    return order;
+}
+
+/* Fill one blob at a time: each of its idle stretches takes the largest item that lies within it. */
+static void fill_in_turn(Job *job, const Problem *problem, const int32_t *order, Assignment *assignment) {
+    Scratch *mark = job->scratch;
+    Stretch *idle = TAKE(job, Stretch, problem->sections + 2);
+    Waiting *waiting = waiting_new(job, problem);
+    if (waiting) waiting_fill(waiting, order);
+    for (int32_t left = problem->count, depth = 0; waiting && left && !job_spend(job, 30);) {
+        if (!depth) idle[depth++] = (Stretch){0, problem->sections}, assignment->count++;
+        Stretch stretch = idle[--depth];
+        int32_t i = waiting_take(waiting, stretch), blob = assignment->count - 1;
+        if (i == NONE) continue;
+        const Item *item = &problem->items[i];
+        assignment->blob[i] = blob, left--;
+        assignment->size[blob] = MAX(assignment->size[blob], item->size);
+        if (stretch.first < item->first) idle[depth++] = (Stretch){stretch.first, item->first};
+        if (item->end < stretch.end) idle[depth++] = (Stretch){item->end, stretch.end};
+    }
+    job_release(job, mark);
+}
+
+/* From the largest item down, each takes the smallest blob that is idle all its life. */
+static void greedy_by_size(Job *job, const Problem *problem, const int32_t *order, Assignment *assignment) {
+    Scratch *mark = job->scratch;
+    int64_t group_words = (int64_t)(problem->sections / 64 + 1) * GROUP;
     uint64_t **busy = TAKE(job, uint64_t *, problem->count / GROUP + 1);
     int32_t *first_equal = TAKE(job, int32_t, problem->count);
 
@@ -120,6 +148,8 @@ static void publish(Job *job, const Problem *problem, const Assignment *assignme
     job->answered = true;
 }
 
+static bool finished(Job *job) { return job->progress->best == job->progress->bound || job_glance(job); }
+
 static void assign(Job *job, void *argument) {
     const Request *request = argument;
     memset(request->result, 0, (size_t)request->input->count * sizeof *request->result);
@@ -128,18 +158,23 @@ static void assign(Job *job, void *argument) {
     const int64_t *floors = problem_blob_floors(job, &problem, &floor_count);
     job->progress->bound = total(floors, floor_count);
 
-    Assignment best = assignment_new(job, &problem), greedy = assignment_new(job, &problem);
-    sweep(job, &problem, &best);
-    publish(job, &problem, &best, request->result);
-    if (job->progress->best == job->progress->bound || job_glance(job)) return;
-    greedy_by_size(job, &problem, &greedy);
-    sweep(job, &problem, &greedy);
-    if (total(greedy.size, greedy.count) <= job->progress->best) {
-        best = greedy;
-        publish(job, &problem, &best, request->result);
+    Assignment quick = assignment_new(job, &problem);
+    sweep(job, &problem, &quick);
+    publish(job, &problem, &quick, request->result);
+    int32_t count = quick.count;
+    if (finished(job)) return;
+
+    const int32_t *order = by_size(job, &problem);
+    int passes = (int64_t)problem.count * floor_count <= MAX_GREEDY_WORK ? 2 : 1;
+    for (int pass = 0; pass < passes && !finished(job); pass++) {
+        Assignment greedy = assignment_new(job, &problem);
+        (pass ? greedy_by_size : fill_in_turn)(job, &problem, order, &greedy);
+        sweep(job, &problem, &greedy); /* for what is left, if it was stopped part way */
+        if (total(greedy.size, greedy.count) > job->progress->best) continue;
+        publish(job, &problem, &greedy, request->result);
+        count = greedy.count;
     }
-    if (job->progress->best == job->progress->bound || job_glance(job)) return;
-    refine_blobs(job, &problem, floors, floor_count, best.count, request->result);
+    if (!finished(job)) refine_blobs(job, &problem, floors, floor_count, count, request->result);
 }
 
 int plan_blobs(const plan_input *input, double seconds, plan_progress *progress, int64_t *blob) {

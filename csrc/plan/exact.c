@@ -13,10 +13,6 @@ enum { MAX_ITEMS = 4000, MAX_CELLS = 1 << 21, MAX_TRAIL = 1 << 23 };
 #define PLACED INT64_MAX
 
 typedef struct {
-    int32_t first, end;
-} Stretch;
-
-typedef struct {
     int64_t *where, was;
 } Change;
 

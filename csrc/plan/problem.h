@@ -4,6 +4,11 @@
 
 #include "job.h"
 
+/* The sections [first, end). */
+typedef struct {
+    int32_t first, end;
+} Stretch;
+
 typedef struct {
     int32_t first, end; /* sections [first, end) */
     int32_t row;        /* in the input */

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cupool.plan._buffers import Table
     from cupool.plan._plan import Kind, Plan
 
-_SECONDS_A_ROW = 1e-6  # set aside from the time limit, to check and write the plan
+_MOST_SECONDS_A_ROW = 3e-6
 
 
 def _alignment(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
@@ -85,11 +85,14 @@ def command(
     if plot and plot.suffix[1:].lower() not in _export.PLOT_FORMATS:
         raise click.BadParameter(f"{plot} must end in .png, .svg or .pdf", param_hint="--plot")
 
+    reading = time.monotonic()
     rows, table, warnings = read_table(file, alignment)
+    # Checking and writing the plan take about as long as reading its rows did.
+    reserve = min(time.monotonic() - reading, _MOST_SECONDS_A_ROW * len(rows)) * (2 if save else 1)
     for warning in warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     with _interruption() as interrupted:
-        seconds = start + time_limit - time.monotonic() - _SECONDS_A_ROW * len(rows)
+        seconds = start + time_limit - time.monotonic() - reserve
         plan = _search(table, "blobs" if blobs else "offsets", seconds, interrupted)
         plan.check()
         result = _summary(plan, time.monotonic() - start, interrupted.is_set())

@@ -14,7 +14,7 @@ from cupool.plan._errors import OutgrownError, PoolTimeoutError, StateError, Unk
 from cupool.plan._memory import Array, Block, NamedMemory, Source, allocate_blobs
 from cupool.plan._plan import Blob, Plan, require_plan
 from cupool.plan._search import valid_seconds
-from cupool.plan._streams import Handover
+from cupool.plan._streams import Handover, keep_alive
 
 TIMEOUT = 60.0
 
@@ -81,6 +81,7 @@ class BlobPool:
     def _start(self) -> None:
         self._idle = threading.Condition()
         self._handover = Handover(self._source.host)
+        keep_alive(self, self._handover)
         self._blocks: list[Block] | None = None
         self._holder: object = None  # who has the pool, or None
         self._binding: Binding | None = None  # kept only for a holder that may call `release` on the pool

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from cupool._sizes import format_bytes
 from cupool.plan._buffers import Column
@@ -18,9 +17,9 @@ from cupool.trace._text import guard_formula, plural, printable
 
 PLOT_FORMATS = ("png", "svg", "pdf")
 _MOST_DRAWN = 100_000
-_ROWS_AT_ONCE = 1 << 18
-_SPECIAL = r"""^['=+\-@\s]|[",\r\n]|\s$"""
+_ROWS_AT_ONCE = 1 << 14
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
+_SPECIAL = re.compile(r"""['"=+\-@,\s]""")
 
 
 def flat_offsets(plan: Plan) -> Column:
@@ -39,15 +38,12 @@ def _cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]|^\s|\s$', text) else text
 
 
-def _cells(values: Sequence[str] | Column) -> Any:
+def _cells(values: Sequence[str] | Column) -> Sequence[Any]:
     if isinstance(values, np.ndarray):
-        return pa.array(values).cast(pa.string())
-    cells = pa.array(values, pa.string())
-    return (
-        pa.array(map(_cell, values), pa.string())
-        if pc.any(pc.match_substring_regex(cells, _SPECIAL)).as_py()
-        else cells
-    )
+        return list(values.tolist())
+    if not _SPECIAL.search("".join(values)):
+        return values
+    return [_cell(text) if _SPECIAL.search(text) else text for text in values]
 
 
 def write_csv(plan: Plan, rows: Lifetimes, path: Path) -> None:
@@ -65,9 +61,8 @@ def write_csv(plan: Plan, rows: Lifetimes, path: Path) -> None:
         file.write((",".join(map(_cell, columns)) + "\n").encode())
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             cells = [_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values()]
-            lines = pc.binary_join_element_wise(*cells, ",")
-            file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer())
-            file.write(b"\n")
+            lines = (",".join(["%s"] * len(cells)) + "\n") * len(cells[0])
+            file.write((lines % tuple(chain.from_iterable(zip(*cells, strict=True)))).encode())
 
 
 def draw(plan: Plan, title: str, path: Path) -> None:

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from cupool.plan._buffers import POOL_ALIGNMENT, Name
 from cupool.plan._errors import BadBufferError, OutgrownError
 from cupool.plan._plan import Blob
-from cupool.plan._streams import Handover, Use, on_device
+from cupool.plan._streams import Handover, Use, cuda, keep_alive, on_device
 
 Array = Any  # CuPy's or NumPy's
 Shape = int | Iterable[int] | None
@@ -51,10 +51,8 @@ class Source:
         if self.host:
             array = self.pool.empty(size, np.uint8)
             return array, array.ctypes.data
-        from cupy import cuda
-
         with on_device(self.device):
-            pointer = cuda.alloc(size) if self.pool is None else self.pool.malloc(size)
+            pointer = cuda().alloc(size) if self.pool is None else self.pool.malloc(size)
         return pointer, pointer.ptr
 
 
@@ -62,6 +60,7 @@ class Block:
     """One aligned allocation. Before it goes back, the streams in `handovers` that the allocator never saw finish."""
 
     _home: Use | None = None
+    finalized = False
 
     def __init__(self, source: Source, size: int, alignment: int, handovers: Sequence[Handover]) -> None:
         self.size, self.device, self.handovers, self._process = size, source.device, handovers, os.getpid()
@@ -72,9 +71,15 @@ class Block:
             self.owner, address = source.allocate(size + alignment - 1)
         self.address = address + -address % alignment
         self._home = source.use() if source.host else Use.current(source.device)
+        keep_alive(self, (handovers, self._home))
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if self._home and not finalizing() and os.getpid() == self._process:
+        if not finalizing():
+            self.finalized = True
+            self.drain()
+
+    def drain(self) -> None:
+        if self._home and os.getpid() == self._process:
             for handover in self.handovers:
                 handover.drain(self._home if self.device is not None else None)
 

@@ -28,7 +28,7 @@ from cupool.plan._memory import Block, Source, allocate_blobs
 from cupool.plan._plan import Blob
 from cupool.plan._recording import Interposer, Note, captures
 from cupool.plan._search import search
-from cupool.plan._streams import PER_THREAD, Handover, Use
+from cupool.plan._streams import PER_THREAD, Handover, Use, keep_alive
 
 # An offset, and the cells [first, end) that the block covers. The arena is cut into cells at every block's edges.
 Place = tuple[int, int, int]
@@ -103,6 +103,8 @@ class LaneArena:
         for use in uses:
             self.handover.also(use)
         self.returned.append(place)
+        if self.block.finalized:  # by the garbage collector, just before the piece that held it
+            self.block.drain()
 
 
 class _Turn:
@@ -120,11 +122,13 @@ class _Turn:
         self.thread = None
         if (arena := self.arena) is not None:
             self.arena = None
+            if 1 in arena.busy:  # some piece outlives the call, and its finalizer needs the stream
+                keep_alive(self, self.use)
             arena.handover.end()
 
 
 class _Temporary(Piece):
-    __slots__ = ("guests", "place", "turn")
+    __slots__ = ("__weakref__", "guests", "place", "turn")
     place: Place
     turn: _Turn
     guests: tuple[Use, ...]
@@ -135,6 +139,7 @@ class _Temporary(Piece):
     def _record_stream(self, pool: object, stream: Any) -> None:
         if (use := Use.of(stream, self.device_id)) != self.turn.use:
             self.guests += (use,)
+            keep_alive(self, use)
 
     def __del__(self, finalizing: Callable[[], bool] = is_finalizing) -> None:
         if finalizing():

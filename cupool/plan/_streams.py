@@ -1,6 +1,8 @@
 """Handing memory from one stream to the next, so that the new user's work follows the old user's."""
 
+import functools
 import threading
+import weakref
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -11,12 +13,27 @@ PER_THREAD = 2
 """The handle that means a different stream in each thread. Lower ones are the legacy stream, which cannot capture."""
 
 
-def on_device(device: int | None) -> AbstractContextManager[object]:
-    if device is None:
-        return nullcontext()
-    from cupy import cuda
+_STAY = nullcontext()
 
-    return nullcontext() if cuda.runtime.getDevice() == device else cuda.Device(device)
+
+@functools.cache
+def cuda() -> Any:
+    """`cupy.cuda`, which plans on the host do without."""
+    import cupy
+
+    return cupy.cuda
+
+
+def on_device(device: int | None) -> AbstractContextManager[object]:
+    return _STAY if device is None or cuda().runtime.getDevice() == device else cuda().Device(device)
+
+
+def keep_alive(holder: object, held: object) -> None:
+    """Let the finalizer of `holder` rely on the streams and events in `held`.
+
+    The garbage collector finalizes the objects of a cycle in any order. A reference from outside keeps these out of it.
+    """
+    weakref.finalize(holder, id, held).atexit = False
 
 
 class Use(NamedTuple):
@@ -34,10 +51,8 @@ class Use(NamedTuple):
 
     @classmethod
     def current(cls, device: int | None = None) -> "Use":
-        from cupy import cuda
-
-        device = cuda.runtime.getDevice() if device is None else device
-        return cls.of(cuda.get_current_stream(device), device)
+        device = cuda().runtime.getDevice() if device is None else device
+        return cls.of(cuda().get_current_stream(device), device)
 
     def reachable(self) -> bool:
         return self.thread is None or self.thread is threading.current_thread()
@@ -59,9 +74,7 @@ class _Fence(NamedTuple):
 
     def wait_on_host(self) -> None:
         if self.event is None:
-            from cupy import cuda
-
-            cuda.Device(self.use.device).synchronize()
+            cuda().Device(self.use.device).synchronize()
         elif not self.event.done:
             self.event.synchronize()
 
@@ -92,7 +105,7 @@ class Handover:
             fence = self._fences[0]
             if on_host or fence.event is None:
                 fence.wait_on_host()
-            else:
+            elif guest is not None or fence.use != use:
                 for waiter in (use, guest):
                     if waiter is not None and waiter != fence.use:
                         with on_device(waiter.device):
@@ -134,12 +147,11 @@ class Handover:
 
     def also(self, use: Use, event: Any = None) -> None:
         """Make the next user wait for the work that this stream has now. Any thread may call it."""
-        from cupy import cuda
-
-        if use.reachable():
-            with on_device(use.device):
-                event = use.stream.record(event or cuda.Event(disable_timing=True))
-        self._fences.append(_Fence(use, event if use.reachable() else None))
+        if not use.reachable():
+            self._fences.append(_Fence(use, None))
+            return
+        with on_device(use.device):
+            self._fences.append(_Fence(use, use.stream.record(event or cuda().Event(disable_timing=True))))
 
     def drain(self, home: Use | None) -> None:
         """Wait for every stream but `home`, the only one that the allocator knows of."""

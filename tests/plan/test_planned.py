@@ -392,3 +392,20 @@ def test_results_equal_those_of_the_plain_function(cupy):
     for result, x in zip([function(x) for x in inputs], inputs, strict=True):
         cupy.testing.assert_allclose(result, plain(x), rtol=1e-9, atol=1e-9)
     assert function.stats().hits > 0
+
+
+def test_the_collector_may_take_a_function_its_streams_and_its_blocks_together(pool, cupy, pipeline, fill, values):
+    cycle = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
+    function = planned(pipeline)
+    with cycle[0]:
+        function(1), function(1)
+    with cycle[1]:
+        function(2, hook=cycle.append)
+    pool.record_stream(cycle[3], cycle[2])
+    with cycle[2]:
+        fill(cycle[3], 3)
+    cycle += [function, cycle]
+    del cycle, function
+    gc.collect()
+    assert pool.used_bytes() == 0
+    assert values(fill(cupy.empty(8 * KiB, "u1"), 4), cupy.cuda.Stream.null) == {4}

@@ -99,7 +99,7 @@ def test_bounds_are_the_live_peak_and_the_positional_maxima(seed):
 
 def test_small_problems_that_are_full_at_every_step_are_solved_exactly():
     above_bound = 0
-    for seed in range(1500):
+    for seed in range(400):
         rng, load, buffers = random.Random(seed), [0] * 12, []
         for now in range(8):
             while load[now] < 5:

@@ -32,19 +32,18 @@ cp_status cp_pool_survey(cp_pool *pool, cp_survey *survey) {
     const cp_space *space = &pool->space;
     *survey = (cp_survey){0};
     cp_status status = ask_device(pool, survey);
-    uint64_t run = 0, longest[CP_ZONES] = {0};
+    uint64_t run = 0, longest = 0;
     FOR_EACH_SPAN (span, space) {
         bool reclaimable = cp_is_reclaimable(space, span);
         if (reclaimable && !run) survey->free_ranges++;
         run = reclaimable ? run + span->size : 0;
-        longest[span->zone] = CP_MAX(longest[span->zone], run);
+        longest = CP_MAX(longest, run);
         if (!reclaimable && span->state != CP_LIVE && cp_is_mapped(space, span)) survey->graph_bytes += span->size;
     }
     uint64_t releasable = cp_releasable(space), kept = space->backing.held - releasable;
     uint64_t fresh = cp_round_down(survey->device_free_bytes + releasable, space->backing.granule);
     if (space->limit) fresh = CP_MIN(fresh, cp_round_down(space->limit - CP_MIN(kept, space->limit), CP_ALIGNMENT));
-    uint64_t cached = CP_MAX(CP_MIN(longest[CP_SMALL], CP_MIB), longest[CP_LARGE] > CP_MIB ? longest[CP_LARGE] : 0);
-    survey->available_bytes = pool->lost ? 0 : CP_MAX(fresh, cached);
+    survey->available_bytes = pool->lost ? 0 : CP_MAX(fresh, longest);
     cp_pool_unlock(pool);
     return status;
 }

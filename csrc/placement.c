@@ -1,11 +1,9 @@
 #include "placement.h"
 
-/* A driver call costs about the same for any chunk size, so small chunks waste time and large ones waste memory. */
-#define LEAST_CHUNK (8 * CP_MIB)
-#define MOST_CHUNK (64 * CP_MIB)
-#define CHUNKS_PER_PEAK 256
-/* Each move raises the allowance a little, so that a job which keeps moving the same memory settles down. */
-#define ALLOWANCE_PER_BYTE_MOVED 0.015
+/* Each move raises the allowance a little, so that a job which keeps moving the same memory settles down. A rising
+ * peak brings new memory of its own, and takes that back. */
+#define EARNED_PER_BYTE_MOVED 0.0175
+#define MOST_EARNED 0.25 /* of the peak */
 
 static bool is_usable(const cp_space *space, const cp_span *span, const cp_user *taker) {
     return span->state == CP_FREE &&
@@ -24,13 +22,29 @@ static cp_status check_limit(const cp_space *space, uint64_t more) {
     return within_limit(space, more) ? CP_OK : cp_fail(CP_NO_MEMORY, "the pool's limit was reached");
 }
 
+static double earned(const cp_space *space) {
+    double bytes = space->earned - (double)(space->high_live - CP_MIN(space->high_live, space->earned_at)) / 2;
+    return CP_MAX(0, CP_MIN(bytes, (double)space->high_live * MOST_EARNED));
+}
+
+static void earn(cp_space *space, uint64_t moved) {
+    space->earned = earned(space) + (double)moved * EARNED_PER_BYTE_MOVED;
+    space->earned_at = space->high_live;
+}
+
 uint64_t cp_allowance(const cp_space *space) {
-    double bytes = (double)space->high_live * (1 + space->slack) + (double)space->moved * ALLOWANCE_PER_BYTE_MOVED;
+    double bytes = (double)space->high_live * (1 + space->slack) + earned(space);
     return bytes < 0x1p63 ? CP_MAX((uint64_t)bytes, space->high_held) : UINT64_MAX;
 }
 
+void cp_forget_peaks(cp_space *space, uint64_t live) {
+    space->high_live = live;
+    space->high_held = 0;
+    space->earned = 0;
+}
+
 bool cp_debris_has_piled_up(const cp_space *space) {
-    return space->backing.debris.count > 4 * space->backing.chunks.count + 1024;
+    return space->backing.debris.count > 4 * space->backing.chunks.count + 4096;
 }
 
 /* Choosing the place */
@@ -57,11 +71,11 @@ static void consider(const cp_space *space, cp_request request, cp_span *span, b
 }
 
 /* The place with the fewest unmapped bytes, and at most `most` of them. */
-static place choose(cp_space *space, cp_request request, uint64_t most) {
+static place choose(cp_space *space, cp_request request, int zone, uint64_t most) {
     cp_shelf *shelves[] = {&space->holes, &space->order.idle.shelf, request.taker ? &request.taker->shelf : NULL};
     place best = {.unmapped = most};
     for (int i = 0; i < 3 && shelves[i]; i++) {
-        cp_span *span = cp_shelf_find(shelves[i], cp_zone_of(request.size), 0, 0);
+        cp_span *span = cp_shelf_find(shelves[i], zone, 0, 0);
         for (; span; span = cp_shelf_after(shelves[i], span)) {
             consider(space, request, span, false, &best);
             if (!is_hole(space, span)) consider(space, request, span, true, &best);
@@ -70,12 +84,16 @@ static place choose(cp_space *space, cp_request request, uint64_t most) {
     return best;
 }
 
+static cp_span *gather(cp_space *space, cp_request request, int zone) {
+    place best = choose(space, request, zone, 0);
+    if (!best.first || !cp_heap_reserve(&space->order.heap, 2)) return NULL;
+    return cp_heap_take(&space->order.heap, best.first, best.address, request.size);
+}
+
 cp_span *cp_place_cached(cp_space *space, cp_request request) {
     cp_span *block = cp_place_fit(space, request);
     if (block || !request.taker || !request.taker->shelf.count || !space->order.idle.shelf.count) return block;
-    place best = choose(space, request, 0);
-    if (!best.first || !cp_heap_reserve(&space->order.heap, 2)) return NULL;
-    return cp_heap_take(&space->order.heap, best.first, best.address, request.size);
+    return gather(space, request, cp_zone_of(request.size));
 }
 
 /* Finding a chunk to move */
@@ -93,21 +111,23 @@ typedef struct {
     bool busy; /* the taker may still be using it */
 } donor;
 
+/* The largest chunk that starts in `span` and can move. */
 static donor donor_in(const cp_space *space, const filling *job, cp_span *span, const cp_user *taker, uint64_t most) {
     const cp_chunks *chunks = &space->backing.chunks;
+    donor best = {0};
     for (size_t i = cp_backing_find(&space->backing, span->address); i < chunks->count; i++) {
         cp_chunk chunk = chunks->items[i];
         uint64_t end = chunk.address + chunk.size;
         if (chunk.address >= cp_end(span)) break;
-        if (!chunk.handle || chunk.size > most) continue;
+        if (!chunk.handle || chunk.size > most || chunk.size <= best.chunk.size) continue;
         if (end > job->address && chunk.address < job->address + job->request.size) continue;
         bool busy = false;
-        for (const cp_span *part = span; is_usable(space, part, taker); part = part->next) {
+        for (const cp_span *part = span; part->address < end && is_usable(space, part, taker); part = part->next) {
             busy |= part->shelf != &space->order.idle.shelf;
-            if (cp_end(part) >= end) return (donor){span, chunk, busy};
+            if (cp_end(part) >= end) best = (donor){span, chunk, busy};
         }
     }
-    return (donor){0};
+    return best;
 }
 
 /* A whole free chunk of at most `most` bytes, from the smallest range that has one. */
@@ -145,18 +165,26 @@ static cp_status map(cp_space *space, const filling *job, cp_span **span, uint64
     if (from.span) {
         if (from.span->zone == CP_SMALL) space->small_held -= size;
         cp_heap_put(heap, cp_heap_take(heap, from.span, from.chunk.address, size), &space->stale, 0);
-        space->moved += size;
+        earn(space, size);
     }
     *span = cp_heap_put(heap, cp_heap_take(heap, *span, at, size), shelf, from.busy ? job->request.taker->freed : 0);
     return CP_OK;
 }
 
+/* A driver call costs about the same for any chunk size, so small chunks waste time, while each live block can strand
+ * parts of two large ones. So the size follows the program's peak, and a block is cut into equal chunks that end with
+ * it. Only the least size may reach past the block. */
 static uint64_t chunk_size(const cp_space *space, const filling *job, uint64_t need) {
     uint64_t granule = space->backing.granule;
     if (cp_zone_of(job->request.size) == CP_SMALL) return granule;
-    uint64_t most = CP_MAX(LEAST_CHUNK, CP_MIN(MOST_CHUNK, space->record_live / CHUNKS_PER_PEAK));
-    uint64_t size = cp_round_up(CP_MAX(LEAST_CHUNK, CP_MIN(job->request.size, most)), granule);
-    return job->tight || size > need + space->most_overshoot ? CP_MIN(size, need) : size;
+    uint64_t cap = space->backing.total / 768; /* on a small device, stranded parts decide what fits */
+    uint64_t least = CP_MIN(CP_MIN(32 * CP_MIB, cap), space->record_live / 384);
+    uint64_t most = CP_MIN(CP_MIN(128 * CP_MIB, cap), space->record_live / 160);
+    least = cp_round_up(CP_MAX(4 * CP_MIB, least), granule);
+    uint64_t size = cp_round_up(CP_MAX(least, CP_MIN(job->request.size, most)), granule);
+    uint64_t count = (need + size / 2) / size;
+    if (count && job->request.size > size) return cp_round_up(need / count, granule);
+    return job->tight || need > least || least - need > space->most_overshoot ? need : least;
 }
 
 /* One small block can pin a whole chunk, so the small zone takes big ones only once it is big itself. */
@@ -185,7 +213,7 @@ static cp_status fill(cp_space *space, filling *job, cp_span **span) {
 
 static cp_status place_virtual(cp_space *space, cp_request request, bool tight, cp_span **block) {
     cp_heap *heap = &space->order.heap;
-    place best = choose(space, request, UINT64_MAX);
+    place best = choose(space, request, cp_zone_of(request.size), UINT64_MAX);
     if (!best.first) {
         uint64_t size;
         if (!cp_heap_reserve(heap, 2)) return CP_NO_HOST_MEMORY;
@@ -204,31 +232,46 @@ static cp_status place_virtual(cp_space *space, cp_request request, bool tight, 
     return CP_OK;
 }
 
-static cp_status place_plain(cp_space *space, cp_request request, bool tight, cp_span **block) {
+static cp_status place_plain(cp_space *space, cp_request request, cp_span **block) {
     cp_heap *heap = &space->order.heap;
     uint64_t address, size = cp_round_up(request.size, space->backing.granule);
-    if (tight || !within_limit(space, size) || size - request.size > space->most_overshoot) size = request.size;
+    if (!within_limit(space, size) || size - request.size > space->most_overshoot) size = request.size;
     CP_TRY(check_limit(space, size));
     if (!cp_heap_reserve(heap, 4)) return CP_NO_HOST_MEMORY;
     CP_TRY(cp_backing_allocate(&space->backing, size, &address));
-    cp_span *span = cp_heap_add(heap, address, size, cp_zone_of(request.size), &space->order.idle.shelf);
+    /* The rest of the page goes on the stream's shelf, to merge with the block later. Its stamp says that it is done.
+     */
+    cp_user *owner = request.taker && request.taker->kind != CP_GRAPH ? request.taker : &space->order.idle;
+    cp_span *span = cp_heap_add(heap, address, size, cp_zone_of(request.size), &owner->shelf);
     *block = cp_heap_take(heap, span, address, request.size);
     return CP_OK;
 }
 
-cp_status cp_place_new(cp_space *space, cp_request request, bool tight, cp_span **block) {
+static cp_status place_new(cp_space *space, cp_request request, bool tight, cp_span **block) {
     cp_backing *backing = &space->backing;
     while (backing->kind == CP_VMM) {
         cp_status status = place_virtual(space, request, tight, block);
         if (!status || status == CP_NO_HOST_MEMORY) return status;
-        /* A limit can leave room for the block, yet not for whole pages. */
-        if (tight && status == CP_NO_MEMORY && !within_limit(space, cp_round_up(request.size, backing->granule))) break;
-        bool full = status == CP_NO_MEMORY && !backing->debris.count && space->holes.count;
-        if (full || !cp_backing_fall_back(backing)) return status;
+        bool no_addresses =
+            !choose(space, request, cp_zone_of(request.size), UINT64_MAX).first && !backing->debris.count;
+        bool full = status == CP_NO_MEMORY && !no_addresses && !backing->debris.count;
+        if (full || !cp_backing_fall_back(backing)) {
+            /* A plain chunk needs no addresses of ours, and a limit can leave room for a block but not its pages. */
+            bool no_pages = !within_limit(space, cp_round_up(request.size, backing->granule));
+            if (tight && status == CP_NO_MEMORY && (no_addresses || no_pages)) break;
+            return status;
+        }
         /* Nothing virtual was ever handed out, so there is no work to wait for. */
         CP_TRY(cp_release(space, UINT64_MAX));
     }
-    return place_plain(space, request, tight, block);
+    return place_plain(space, request, block);
+}
+
+cp_status cp_place_new(cp_space *space, cp_request request, bool tight, cp_span **block) {
+    cp_status status = place_new(space, request, tight, block);
+    /* The zones keep small blocks from pinning large chunks, which is no reason to fail. */
+    if (tight && status == CP_NO_MEMORY && (*block = gather(space, request, !cp_zone_of(request.size)))) return CP_OK;
+    return status;
 }
 
 /* Releasing */

@@ -15,7 +15,8 @@ typedef struct {
     double slack;
     uint64_t most_overshoot;       /* how far a new chunk may reach past the block that it is made for */
     uint64_t high_live, high_held; /* peaks since the user last trimmed */
-    uint64_t moved;                /* bytes, since then */
+    double earned;                 /* the allowance that moves have added since then, */
+    uint64_t earned_at;            /* as of this high_live */
     uint64_t record_live;          /* the peak of all time */
     uint64_t small_held;           /* in virtual chunks of the small zone */
     cp_shelf holes, stale;
@@ -51,6 +52,8 @@ cp_status cp_place_new(cp_space *space, cp_request request, bool tight, cp_span 
 
 /* How much may be held before idle chunks are moved in place of making new ones. */
 uint64_t cp_allowance(const cp_space *space);
+/* The user wants memory back, so earlier peaks no longer excuse holding it. */
+void cp_forget_peaks(cp_space *space, uint64_t live);
 bool cp_debris_has_piled_up(const cp_space *space);
 
 /* Clears the debris, and releases idle chunks until at most `keep` bytes are held. Only right after a wait. */

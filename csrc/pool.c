@@ -106,10 +106,7 @@ cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
     cp_caller_leave(&caller);
     if (status == CP_NOT_NOW) cp_order_poll(&space->order, NULL, NULL);
     cp_users_sweep(&space->order.users, false);
-    if (!status) { /* the user wants memory back, so earlier peaks no longer excuse holding it */
-        space->high_live = pool->counters.live_bytes;
-        space->high_held = space->moved = 0;
-    }
+    if (!status) cp_forget_peaks(space, pool->counters.live_bytes);
     cp_pool_unlock(pool);
     return status == CP_NOT_NOW ? CP_OK : status;
 }

@@ -119,8 +119,11 @@ static PyObject *malloc_method(PyObject *object, PyObject *const *arguments, Py_
         long size = PyLong_AsLongAndOverflow(arguments[0], &overflow);
         if (size > 0) {
             int device = cp_cupy.get_device(0);
-            Block *block = device < 0 ? NULL : take(self, (size_t)size, device, false);
-            return block ? point_at(block) : NULL;
+            if (device >= 0) {
+                Block *block = take(self, (size_t)size, device, false);
+                return block ? point_at(block) : NULL;
+            }
+            PyErr_Clear(); /* Python knows better what to say, as after a fork */
         }
     }
     return PyObject_CallMethod(object, "_malloc", "(O)", arguments[0]);

@@ -145,6 +145,7 @@ class Pool:
             return
         allocator = self._where()[0]
         block, address, device = allocator._locate(array_or_pointer)
+        allocator = getattr(block, "_pool", allocator)  # an earlier install's block, or one from ipc_memory
         handle = stream_handle(stream)
         if address:  # an empty array has no block
             stream_device = getattr(stream, "device_id", -1)

@@ -55,6 +55,7 @@ def route() -> str:
 
 def current_device() -> int:
     route()
+    check(lib.cp_driver_start())  # in a forked child, this says what to do and CuPy's error does not
     return int(module().cuda.runtime.getDevice())
 
 

@@ -1,0 +1,168 @@
+"""Several devices, and the choice of backend."""
+
+import threading
+
+import numpy as np
+import pytest
+from blocks import M, Read, allocate, calls, contents, cycle
+from support import run_python
+
+import cupool
+
+
+def test_using_device_3_touches_no_other():
+    result = run_python(
+        """
+        import cupool, cupool.sim as sim, cupy, numpy
+        sim.enable(devices=4)
+        pool = cupool.install()
+        print(sim.active_contexts())
+        cupy.cuda.Device(3).use()
+        x = cupy.asarray(numpy.arange(10))
+        del x
+        pool.free_all_blocks()
+        print(sim.active_contexts(), list(pool._handles()), pool.device(3).name)
+        """
+    )
+    assert result.stdout.splitlines() == ["set()", "{3} [3] gpu3"]
+
+
+def test_rmm_1405_a_free_from_a_new_thread_touches_no_context():
+    result = run_python(
+        """
+        import threading, cupool, cupool.sim as sim, cupy
+        sim.enable(devices=2)
+        pool = cupool.install(cache_limit=0)
+        cupy.cuda.Device(1).use()
+        arrays = [cupy.empty(10**7)]
+        def free():
+            arrays.clear()
+            print(cupy.cuda.driver.ctxGetCurrent())
+        thread = threading.Thread(target=free)
+        thread.start()
+        thread.join()
+        print(sim.active_contexts(), sim.held_bytes(1), sim.violations())
+        """
+    )
+    assert result.stdout.splitlines() == ["0", "{1} 0 []"]
+
+
+def test_each_device_has_its_own_pool(cupy, sim, make_pool):
+    pool = make_pool()
+    with cupy.cuda.Device(1):
+        first = pool.malloc(4 * M)
+        assert pool.used_bytes() == 4 * M
+    second = pool.device(2).malloc(8 * M)
+    assert (first.device_id, second.device_id, cupy.cuda.runtime.getDevice()) == (1, 2, 0)
+    assert [pool.device(id).used_bytes() for id in range(3)] == [0, 4 * M, 8 * M]
+    assert sim.held_bytes(0) == 0 and sim.held_bytes(2) == pool.device(2).total_bytes()
+    assert pool.device(1) is pool.device(1)
+
+
+@pytest.mark.parametrize("id", [-1, 4, 64, 2**40])
+def test_a_bad_device_id_is_refused(make_pool, id):
+    with pytest.raises(ValueError, match="no device"):
+        make_pool().device(id)
+
+
+def test_racing_threads_get_one_pool(make_pool):
+    pool, barrier, blocks = make_pool(), threading.Barrier(16), []
+
+    def work():
+        barrier.wait()
+        blocks.append(pool.device(1).malloc(512))
+
+    threads = [threading.Thread(target=work) for _ in range(16)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (pool.device(1).used_bytes(), list(pool._handles())) == (16 * 512, [1])
+
+
+def test_xla_40852_peers_can_read_every_mapping(cupy, sim):
+    pool = cupool.MemoryPool("vmm")
+    for value in (1, 2):
+        blocks = [allocate(pool, 32 * M, value=value) for _ in range(4)]
+        del blocks[::2]
+        blocks.append(allocate(pool, 64 * M, value=value))  # on moved chunks
+        sim.drain()
+        with cupy.cuda.Device(1):
+            assert [contents(block) for block in blocks] == [{value}] * 3
+        blocks.clear()
+        pool.free_all_blocks()
+
+
+def test_a_block_freed_under_another_device_waits_for_that_devices_stream(cupy, sim, make_pool):
+    pool = make_pool()
+    block = allocate(pool, 8 * M, value=5)
+    sim.drain()
+    with cupy.cuda.Device(1):
+        read = Read(block)
+        del block
+    assert contents(allocate(pool, 8 * M, value=6)) == {6}
+    sim.drain()
+    assert read.values() == {5}
+
+
+def test_a_trim_waits_for_the_peers(cupy, sim, make_pool):
+    pool = make_pool()
+    block = allocate(pool, 8 * M, value=5)
+    sim.drain()
+    with cupy.cuda.Device(1):
+        read = Read(block)
+    del block
+    pool.free_all_blocks()
+    assert read.values() == {5}
+
+
+def test_dali_6130_devices_that_are_not_peers_can_copy(cupy, sim):
+    sim.configure(peers=False)
+    pool = cupool.install()
+    source = cupy.asarray(np.arange(1000))
+    sim.drain()
+    with cupy.cuda.Device(1):
+        np.testing.assert_array_equal(cupy.asarray(source).get(), np.arange(1000))
+    assert pool.backend == "malloc"
+
+
+def test_a_refused_peer_does_not_fail_the_allocation(sim):
+    pool = cupool.MemoryPool("vmm")
+    cycle(pool, 8 * M)
+    sim.fail("cuMemSetAccess", 1, error=101)
+    assert contents(allocate(pool, 512, value=2)) == {2}
+
+
+def test_auto_drops_the_rdma_flag_and_shrinks_its_range_as_wsl_needs(sim):
+    sim.configure(rdma_fails=True, max_reservation="64GiB")
+    pool = cupool.MemoryPool()
+    assert contents(allocate(pool, 8 * M, value=2)) == {2} and pool.backend == "vmm"
+    assert sim.held_bytes() == pool.total_bytes() == 8 * M
+
+
+@pytest.mark.parametrize("broken", [None, "cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"])
+def test_auto_falls_back_where_virtual_memory_does_not_work(sim, broken):
+    sim.fail(broken, forever=True, error=801) if broken else sim.configure(vmm=False)
+    pool = cupool.MemoryPool()
+    assert contents(allocate(pool, 8 * M, value=2)) == {2} and pool.backend == "malloc"
+    assert (sim.held_bytes(), sim.reserved_address_bytes()) == (8 * M, 0)
+    with pytest.raises(cupool.DriverError, match=broken or "backend='malloc'"):
+        cupool.MemoryPool("vmm").malloc(8 * M)
+
+
+def test_the_backend_comes_from_the_argument_or_else_the_environment(cupy, sim, monkeypatch):
+    assert cupool.MemoryPool().backend == "vmm"
+    assert cupool.MemoryPool(cupy.cuda.malloc_managed).backend == "managed"
+    assert cupool.MemoryPool(allocator=cupy.cuda.malloc_managed).backend == "managed"
+    monkeypatch.setenv("CUPOOL_BACKEND", "malloc")
+    assert cupool.MemoryPool("vmm").backend == "vmm"
+    cycle(cupool.MemoryPool(), M)
+    assert (calls("cuMemAlloc"), calls("cuMemCreate")) == (1, 0)
+
+
+def test_managed_memory_can_exceed_the_device_and_be_advised(cupy, sim):
+    sim.configure(capacity=64 * M)
+    memory = cupool.MemoryPool("managed").malloc(128 * M).mem
+    memory.prefetch(cupy.cuda.Stream.null)
+    memory.advise(cupy.cuda.runtime.cudaMemAdviseSetReadMostly, cupy.cuda.Device(0))
+    assert sum(count for name, count in sim.calls().items() if "Prefetch" in name or "Advise" in name) == 2

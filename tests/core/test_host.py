@@ -1,0 +1,136 @@
+"""Pinned and pageable memory."""
+
+import numpy as np
+import pytest
+from blocks import G, K, M, OutOfMemoryError, calls, settle, stream
+from support import run_python
+
+import cupool
+from cupool._host import HostPool
+
+
+@pytest.fixture
+def pinned(sim):
+    return cupool.PinnedMemoryPool()
+
+
+def test_cupy_7742_little_more_is_pinned_than_was_asked(sim, pinned):
+    before = sim.pinned_bytes()
+    pinned.malloc(G + 1)
+    assert G < sim.pinned_bytes() - before <= G + 4 * M
+    for index in range(100):
+        sim.drain()
+        pinned.malloc(100 * M + index * M)
+    assert calls("cuMemHostAlloc") == 1
+
+
+def test_counters_limit_and_trim(cupy, sim):
+    pool = cupool.PinnedMemoryPool(limit="8MiB")
+    block = pool.malloc(3 * M)
+    assert isinstance(block, cupy.cuda.PinnedMemoryPointer) and block.size() == len(memoryview(block)) == 3 * M
+    assert (pool.used_bytes(), pool.free_bytes(), pool.total_bytes(), pool.get_limit()) == (3 * M, M, 4 * M, 8 * M)
+    with pytest.raises(OutOfMemoryError):
+        pool.malloc(6 * M)
+    del block
+    assert pool.malloc(8 * M).ptr and pool.malloc(0).ptr == 0
+    pool.free_all_blocks()
+    assert (pool.total_bytes(), pool.n_free_blocks()) == (0, 0)
+
+
+@pytest.mark.parametrize("route", ["default stream", "own stream", "allocating stream", "record_stream"])
+@pytest.mark.parametrize("limit", [None, 2 * M])
+def test_a_block_is_not_reused_under_a_copy(cupy, sim, route, limit):
+    pool, target = cupool.PinnedMemoryPool(limit=limit), cupy.empty(M, "uint8")
+    copying = cupy.cuda.Stream.null if route == "default stream" else stream()
+    with copying if route == "allocating stream" else cupy.cuda.Stream.null:
+        source = np.frombuffer(pool.malloc(M), "uint8")
+    source[:] = 5
+    target.set(source, copying)
+    if route == "record_stream":
+        pool.record_stream(source[10:], copying)
+    with copying if route.endswith(("default stream", "own stream")) else cupy.cuda.Stream.null:
+        del source
+        others = [np.frombuffer(pool.malloc(M), "uint8") for _ in range(2)]
+    for other in others:
+        other[:] = 6
+    sim.drain()
+    assert set(target.get()) == {5}
+
+
+def test_a_stream_that_is_never_idle_does_not_pin_more_and_more(cupy, sim, pinned):
+    target = cupy.empty(K, "uint8")
+    for _ in range(20):
+        pinned.malloc(8 * M)
+        sim.drain()
+        target.data.memset_async(0, K)
+    assert pinned.total_bytes() == 8 * M
+
+
+def test_a_graph_keeps_the_pinned_memory_that_it_copies(cupy, sim, pinned):
+    target = cupy.empty(M, "uint8")
+    source = np.frombuffer(pinned.malloc(M), "uint8")
+    source[:] = 5
+    with stream() as capturing:
+        capturing.begin_capture()
+        cupy.cuda.runtime.memcpyAsync(target.data.ptr, source.ctypes.data, M, 1, capturing.ptr)
+        del source
+        graph = capturing.end_capture()
+        settle()
+        np.frombuffer(pinned.malloc(M), "uint8")[:] = 6
+        graph.launch()
+        assert set(target.get()) == {5}
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_at_most_512_mib_stays_idle_after_a_miss(sim, is_pinned):
+    pool = HostPool(is_pinned)
+    blocks = [pool.empty(200 * M, "uint8") for _ in range(4)]
+    blocks.clear()
+    assert pool.free_bytes() == 800 * M
+    kept = pool.empty(300 * M, "uint8")
+    assert pool.free_bytes() == 400 * M and pool.used_bytes() == kept.nbytes
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_an_array_holds_its_block_until_its_last_view_dies(cupy, sim, is_pinned):
+    pool = HostPool(is_pinned)
+    array = pool.zeros((30, 40), "float32", order="F")
+    assert array.shape == (30, 40) and array.flags.f_contiguous and array.flags.writeable and not array.any()
+    assert cupy.cuda.pinned_memory.is_memory_pinned(array.ctypes.data) == is_pinned
+    view = array[3:]
+    del array
+    assert pool.used_bytes() == 5120
+    del view
+    assert pool.used_bytes() == 0 and pool.empty((0, 3)).shape == (0, 3) and pool.zeros(()).item() == 0
+
+
+def test_bad_shapes_and_types_are_refused():
+    pool = HostPool(pinned=False)
+    for arguments, error in (
+        ((-1,), ValueError),
+        ((2.5,), TypeError),
+        ((3, object), TypeError),
+        ((2**60,), MemoryError),
+    ):
+        with pytest.raises(error):
+            pool.empty(*arguments)
+    assert pool.empty(3).size == 3
+
+
+def test_the_process_has_one_host_pool_which_is_pinned_with_a_gpu():
+    assert cupool.host_pool() is cupool.host_pool() and cupool.host_pool().pinned
+
+
+def test_without_a_driver_the_host_pool_is_pageable_and_needs_no_cupy():
+    result = run_python(
+        """
+        import sys, cupool
+        pool = cupool.host_pool()
+        address = pool.empty(1000).ctypes.data
+        print(pool.pinned, pool.empty(1000).ctypes.data == address, "cupy" in sys.modules)
+        pool.free_all_blocks()
+        print(pool.total_bytes())
+        """,
+        {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert result.stdout.split() == ["False", "True", "False", "0"]

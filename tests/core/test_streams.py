@@ -1,0 +1,220 @@
+"""Reuse across streams. The simulator runs them lazily, so a reuse that is not ordered reads the wrong bytes."""
+
+import threading
+import warnings
+
+import pytest
+from blocks import MEMORY_CALLS, G, K, M, Read, allocate, calls, contents, cycle, free_on, settle, stream, write
+
+EVENT_CALLS = ("cuEventCreate", "cuEventRecord", "cuEventQuery", "cuStreamWaitEvent")
+
+
+def external(cupy, handle):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return cupy.cuda.ExternalStream(handle)
+
+
+def test_cupy_8068_finished_streams_strand_nothing(sim, make_pool):
+    pool, before, streams = make_pool(), sim.live_objects()["streams"], []
+    for _ in range(200):
+        streams.append(stream())
+        cycle(pool, 256 * M, streams[-1])
+        streams[-1].synchronize()
+    assert sim.peak_bytes() <= 600 * M
+    streams.clear()
+    pool.free_all_blocks()
+    assert sim.live_objects()["streams"] == before
+
+
+@pytest.mark.parametrize("told_by", ["record_stream", "the free"])
+def test_cupy_8068_a_second_reader_sees_the_old_data(make_pool, told_by):
+    pool, a, b = make_pool(), stream(), stream()
+    blocks = [allocate(pool, 4 * M, a, value=5)]
+    b.wait_event(a.record())
+    read = Read(blocks[0], b)
+    if told_by == "record_stream":
+        pool.record_stream(blocks[0], b)
+    address = blocks[0].ptr
+    free_on(a if told_by == "record_stream" else b, blocks)
+    kept = allocate(pool, 4 * M, a, value=6)
+    a.synchronize()
+    b.synchronize()
+    assert read.values() == {5} and kept.ptr != address
+    held = pool.total_bytes()
+    assert cycle(pool, 4 * M, a) and pool.total_bytes() == held
+
+
+@pytest.mark.parametrize("kind", ["cupy", "external"])
+def test_rmm_649_a_reused_handle_is_another_stream(cupy, sim, make_pool, kind):
+    pool, runtime = make_pool(), cupy.cuda.runtime
+
+    def new():
+        return stream() if kind == "cupy" else external(cupy, runtime.streamCreateWithFlags(1))
+
+    first = new()
+    with first:
+        read = Read(allocate(pool, 4 * M, value=5))
+    if kind == "external":
+        runtime.streamDestroy(first.ptr)
+    del first
+    second = new()
+    kept = allocate(pool, 4 * M, second, value=6)
+    second.synchronize()
+    sim.drain()
+    assert read.values() == {5} and contents(kept) == {6}
+    if kind == "external":
+        runtime.streamDestroy(second.ptr)
+
+
+def test_cuml_2632_blocks_outlive_their_streams(make_pool):
+    pool = make_pool(850 * M)
+    blocks = [allocate(pool, 100 * M, stream()) for _ in range(8)]
+    blocks.clear()
+    assert contents(allocate(pool, 700 * M, value=2)) == {2}
+
+
+def test_a_block_outlives_its_external_stream(cupy, make_pool):
+    pool, handle = make_pool(100 * M), cupy.cuda.runtime.streamCreateWithFlags(1)
+    with external(cupy, handle):
+        block = allocate(pool, 80 * M, value=5)
+        read = Read(block)
+    cupy.cuda.runtime.streamDestroy(handle)
+    del block
+    assert contents(allocate(pool, 80 * M, value=6)) == {6}
+    settle()
+    assert read.values() == {5}
+
+
+def test_rmm_2039_two_busy_streams_give_way_to_one_block(sim, make_pool):
+    pool, streams, reads = make_pool(1100 * M), [stream(), stream()], []
+    blocks = [[], []]
+    for index in range(64):
+        blocks[index % 2].append(allocate(pool, 16 * M, streams[index % 2], value=index))
+        reads.append(Read(blocks[index % 2][-1], streams[index % 2]))
+    for owner, owned in zip(streams, blocks, strict=True):
+        free_on(owner, owned)
+    with stream():
+        large = pool.malloc(768 * M)
+        for offset in range(0, 768 * M, 8 * M):
+            write(large + offset, 99)
+        assert contents(large) == {99}
+    sim.drain()
+    assert [read.values() for read in reads] == [{index} for index in range(64)]
+
+
+def test_vllm_45615_a_trim_waits_for_streams_it_never_saw(sim, make_pool):
+    pool, unseen = make_pool(), stream()
+    block = allocate(pool, 64 * M, value=5)
+    sim.drain()
+    read = Read(block, unseen)
+    del block
+    pool.free_all_blocks()
+    assert sim.held_bytes() == 0 and read.values() == {5}
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_rmm_1995_a_warm_stream_makes_no_event_or_memory_call(cupy, sim, make_pool, non_blocking):
+    pool = make_pool()
+    with cupy.cuda.Stream(non_blocking=non_blocking):
+        cycle(pool, 4 * K)
+        sim.reset()
+        for _ in range(10_000):
+            pool.malloc(4 * K)
+        assert calls(*EVENT_CALLS, *MEMORY_CALLS, "cuStreamQuery") == 0
+
+
+def test_streams_are_not_made_to_wait_while_memory_is_plentiful(sim, make_pool):
+    pool, streams = make_pool(), [stream() for _ in range(4)]
+    assert len({cycle(pool, 64 * M, each) for each in streams * 3}) == 4
+    assert (calls("cuStreamWaitEvent"), sim.waits()) == (0, 0)
+
+
+def test_a_stream_that_is_never_idle_still_hands_over_what_it_has_passed(sim, make_pool):
+    pool, busy, other = make_pool(), stream(), stream()
+    kept = allocate(pool, K, busy)
+    address = cycle(pool, 64 * M, busy)
+    held = allocate(pool, 64 * M, other)
+    sim.drain(busy)
+    write(kept, 2, busy)
+    assert not busy.done and held.ptr != address == cycle(pool, 64 * M, other)
+
+
+def test_a_busy_neighbour_does_not_hold_up_a_streams_own_range(make_pool):
+    pool, a, b = make_pool(), stream(), stream()
+    cycle(pool, 64 * M)
+    settle()
+    mine, theirs = [allocate(pool, 32 * M, a)], [allocate(pool, 32 * M, b)]
+    addresses = mine[0].ptr, theirs[0].ptr
+    free_on(a, mine)
+    free_on(b, theirs)
+    assert (cycle(pool, 32 * M, a), cycle(pool, 32 * M, b)) == addresses and pool.total_bytes() == 64 * M
+
+
+def test_the_legacy_stream_is_polled_without_an_event(sim, make_pool):
+    pool = make_pool()
+    address = cycle(pool, 64 * M)
+    kept = allocate(pool, 64 * M, stream())
+    assert kept.ptr != address and calls("cuEventRecord") == 0
+    sim.drain()
+    assert cycle(pool, 64 * M, stream()) == address
+
+
+def test_each_thread_has_its_own_default_stream(cupy, sim, make_pool):
+    pool, results = make_pool(), []
+
+    def work(value):
+        with cupy.cuda.Stream.ptds:
+            block = allocate(pool, 16 * M, value=value)
+            results.append((block.ptr, Read(block)))
+            del block
+
+    for value in (1, 2):
+        thread = threading.Thread(target=work, args=[value])
+        thread.start()
+        thread.join()
+    sim.drain()
+    assert results[0][0] != results[1][0] and [read.values() for _, read in results] == [{1}, {2}]
+    held = pool.total_bytes()
+    assert cycle(pool, 16 * M) and pool.total_bytes() == held
+
+
+def test_short_lived_streams_are_let_go_without_a_trim(sim, make_pool):
+    pool, before = make_pool(), sim.live_objects()["streams"]
+    for _ in range(1000):
+        each = stream()
+        cycle(pool, 512, each)
+        each.synchronize()
+    assert sim.live_objects()["streams"] - before < 200
+
+
+def test_a_trim_of_one_stream_leaves_the_others_cache(make_pool):
+    pool, a, b = make_pool(G), stream(), stream()
+    cycle(pool, 64 * M, a)
+    address = cycle(pool, 128 * M, b)
+    pool.free_all_blocks(stream=a)
+    assert pool.total_bytes() == 128 * M and cycle(pool, 128 * M, b) == address
+
+
+def test_record_stream_takes_arrays_views_pointers_and_addresses(cupy, sim, make_pool):
+    pool, other = make_pool(), stream()
+    for form in (lambda x: x, lambda x: x[100:], lambda x: x.data, lambda x: x.data.ptr + 8):
+        with cupy.cuda.using_allocator(pool.malloc):
+            array = cupy.empty(M, "int32")
+        address = write(array.data, 1, other).ptr
+        pool.record_stream(form(array), other)
+        del array
+        assert cycle(pool, 4 * M) != address
+        pool.free_all_blocks()
+
+
+def test_record_stream_refuses_what_is_not_its_own(cupy, make_pool):
+    pool = make_pool()
+    block = pool.malloc(K)
+    with pytest.raises(ValueError, match="not in a live block"):
+        pool.record_stream(cupy.empty(10), stream())
+    with pytest.raises(TypeError, match="CuPy array"):
+        pool.record_stream([1], stream())
+    with pytest.raises(TypeError, match="stream"):
+        pool.record_stream(block, "fast")
+    pool.record_stream(pool.malloc(0), stream())

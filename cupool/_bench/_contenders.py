@@ -124,7 +124,8 @@ def _open_rmm(limit: int) -> Iterator[OpenPool]:
 
     before = mr.get_current_device_resource()
     most = -(-limit // 256) * 256 or None  # RMM accepts only multiples of its alignment
-    mr.set_current_device_resource(mr.PoolMemoryResource(mr.CudaMemoryResource(), 0, most))
+    pool = mr.PoolMemoryResource(mr.CudaMemoryResource(), initial_pool_size=0, maximum_pool_size=most)
+    mr.set_current_device_resource(pool)
     try:
         with _allocator(rmm_cupy_allocator):
             yield OpenPool(_cupy.module().cuda.alloc)

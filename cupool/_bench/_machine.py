@@ -77,11 +77,14 @@ class Simulator(Machine):
     def fresh(self, contender: Contender, capacity: int | None) -> Iterator[OpenPool]:
         self._base = sim.held_bytes()
         sim.configure(capacity=self._base + (capacity or self._PLENTY))
-        with contender.open(0) as pool:
-            sim.reset()
-            yield pool
-        if broken := sim.violations():
-            raise DriverError(f"{contender.name} broke a rule of the driver: {broken[0]}")
+        try:
+            with contender.open(0) as pool:
+                sim.reset()
+                yield pool
+        finally:
+            sim.configure(capacity=self._PLENTY)
+            if broken := sim.violations():
+                raise DriverError(f"{contender.name} broke a rule of the driver: {broken[0]}")
 
     def held(self) -> int:
         return sim.held_bytes() - self._base

@@ -5,10 +5,9 @@ import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from cupool._bench._contenders import CUPOOL, CUPY, Contender, OpenPool
+from cupool._bench._contenders import CUPOOL, Contender, OpenPool
 from cupool._bench._machine import Counts, Machine
 from cupool._bench._script import Script, play
-from cupool._errors import CupoolError
 from cupool._sizes import format_bytes
 
 FIT_STEP = 1.0025
@@ -95,8 +94,8 @@ def measure(
     except MemoryError:
         return Measurement(problem=too_large)
     except Exception as error:
-        # An optional rival may be broken or unsupported here in any way, and must not cost the other rows.
-        if contender.name in (CUPOOL, CUPY) and not isinstance(error, CupoolError):
+        # A rival may be broken or unsupported here in any way, and must not cost the other rows.
+        if contender.name == CUPOOL:
             raise
         return Measurement(problem=f"{type(error).__name__}: {error}")
 

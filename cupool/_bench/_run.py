@@ -4,9 +4,10 @@ import contextlib
 import gc
 import importlib.metadata
 import math
+import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,7 @@ def summarise(traces: Sequence[dict[str, Figures]]) -> dict[str, Figures]:
 
 
 @contextlib.contextmanager
-def quick_collections() -> Iterator[None]:
+def _quick_collections() -> Iterator[None]:
     """A pool that runs out of memory collects garbage, and the fit search has it do so thousands of times."""
     frozen_before = gc.get_freeze_count()
     gc.collect()
@@ -115,6 +116,17 @@ def quick_collections() -> Iterator[None]:
     finally:
         if not frozen_before:
             gc.unfreeze()
+
+
+@contextlib.contextmanager
+def _no_limit_from_environment() -> Iterator[None]:
+    """Only some of the pools would heed it."""
+    limit = os.environ.pop("CUPY_GPU_MEMORY_LIMIT", None)
+    try:
+        yield
+    finally:
+        if limit is not None:
+            os.environ["CUPY_GPU_MEMORY_LIMIT"] = limit
 
 
 def run(
@@ -144,10 +156,10 @@ def run(
 
     traces: list[tuple[_script.Script, dict[str, Measurement]]] = [(script, {}) for script in scripts]
     done, total = 0, sum(len(script.trace) for script in scripts) * len(contenders)
-    with quick_collections():
+    with _quick_collections(), _no_limit_from_environment():
         for script, rows in traces:
             for contender in contenders:
                 on_step(f"{script.name} on {contender.name}", done, total)
                 rows[contender.name] = measure(machine, script, contender, settings.passes, settings.fit, watch)
                 done += len(script.trace)
-    return Results(machine, Settings(**asdict(settings) | {"backend": options.backend}), traces, notes)
+    return Results(machine, replace(settings, backend=options.backend), traces, notes)

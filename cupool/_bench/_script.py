@@ -42,8 +42,8 @@ def load(path: Path, catch_up: int | None = None) -> Script:
     trace = read_trace(path)
     if not trace.blocks:
         raise InputError(f"{path}: there is no allocation to replay")
-    if trace.size[trace.is_allocation].sum(dtype=np.float64) >= 2**63:
-        raise InputError(f"{path}: its sizes add up to 8 EiB or more")
+    if np.cumsum(np.where(trace.is_allocation, trace.size, -trace.size), dtype=np.float64).max() >= 2**63:
+        raise InputError(f"{path}: its live blocks add up to 8 EiB or more")
     warnings = trace.warnings
     if (devices := len(np.unique(trace.device))) > 1:
         warnings += (f"{path}: the events of its {devices} devices are replayed together on one",)

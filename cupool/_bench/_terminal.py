@@ -37,7 +37,7 @@ def report_lines(result: Figures) -> Iterator[str]:
     yield from _aligned(rows)
     yield ""
     yield "peak: the most bytes held ÷ the most bytes live. fit: the smallest device that will do ÷ the same."
-    yield "cold: the first pass on a new pool. warm: the fastest later one. ×CuPy: time ÷ CuPy's, so less is faster."
+    yield "cold: the first pass on a new pool. warm: the fastest later one. ×CuPy: time ÷ CuPy's time."
     yield f"peak*: over {'the one pass' if passes == 1 else f'all {passes} passes'}. maps*: mappings in the last pass."
     if result["simulated"] and summary:
         costs = ", ".join(f"{name} {row['estimated_mapping_seconds']:.2f} s" for name, row in summary.items())

@@ -1,0 +1,35 @@
+"""The scripts behind the published figures still run. No time is asserted."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCH = Path(__file__).parents[2] / "bench"
+pytestmark = pytest.mark.usefixtures("sim")
+
+
+def test_speed_times_hits_that_make_no_memory_call():
+    cases = ["--case=streams_1k", "--case=mixed_10k"]
+    command = [sys.executable, BENCH / "speed.py", "--simulate", "--json", "--rounds=1", "--pairs=1000", *cases]
+    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["cases"]
+    assert [row["case"] for row in rows] == ["mixed_10k", "streams_1", "streams_1k"]
+    for row in rows[1:]:
+        assert row["times_as_fast"] == row["nanoseconds"]["CuPy"] / row["nanoseconds"]["cupool"]
+        assert all(counts and not any("Mem" in name for name in counts) for counts in row["driver_calls"].values())
+
+
+def test_every_table_is_made_and_has_a_place_in_the_page(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    script = importlib.import_module("tables")
+    tables = script.Tables([BENCH / "traces" / "torch_unet_infer_varsize.csv.gz"], BENCH / "rivals" / "results.csv")
+    page = script.PAGE.read_text(encoding="utf-8")
+    for name in tables.NAMES:
+        table = "placeholder" if name == "speed" else "\n".join(getattr(tables, name)())
+        page = script.with_table(page, name, table)
+        assert f"<!-- {name} -->\n\n{table}\n\n<!-- end -->" in page
+    assert "| PyTorch | 1.392 (1.392) | 1.124 (1.124) | 21 |" in page
+    assert "| finish every 400 events | cupool |" in page

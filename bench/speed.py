@@ -35,8 +35,11 @@ def one_size(cuda, pairs, stream=None):
     return loop
 
 
-def mixed_sizes(cuda, pairs, blocks):
-    """Each step frees a random block, and allocates one of another size. Sizes are log-uniform."""
+def mixed_sizes(cuda, pairs, blocks, temporary=False):
+    """Each step frees a random block, and allocates one of another size. Sizes are log-uniform.
+
+    With `temporary`, those steps only break up the heap, and each timed step frees the block that it allocated.
+    """
     draw = random.Random(0)
 
     def size():
@@ -50,7 +53,12 @@ def mixed_sizes(cuda, pairs, blocks):
             live[block] = None
             live[block] = alloc(size)
 
-    return loop
+    def temporaries(alloc=cuda.alloc, kept=live):
+        for _, size in steps:
+            alloc(size)
+
+    loop()
+    return temporaries if temporary else loop
 
 
 def streams_in_turn(cuda, pairs, count):
@@ -79,6 +87,8 @@ CASES = {
     "one_size": ("one repeated size", one_size, None),
     "mixed_10k": ("mixed sizes among 10,000 live blocks", lambda *given: mixed_sizes(*given, 10_000), None),
     "mixed_100k": ("mixed sizes among 100,000 live blocks", lambda *given: mixed_sizes(*given, 100_000), "mixed_10k"),
+    "temp_10k": ("temporaries among 10,000", lambda *given: mixed_sizes(*given, 10_000, True), None),
+    "temp_100k": ("temporaries among 100,000", lambda *given: mixed_sizes(*given, 100_000, True), "temp_10k"),
     "stream": ("one size on an explicit stream", lambda cuda, pairs: one_size(cuda, pairs, cuda.Stream()), None),
     "streams_1": ("a stream switch, then one size: 1 stream", lambda *given: streams_in_turn(*given, 1), None),
     "streams_1k": ("the same: 1,000 streams in turn", lambda *given: streams_in_turn(*given, 1000), "streams_1"),

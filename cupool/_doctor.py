@@ -64,7 +64,7 @@ def examine() -> Report:
 
     A broken installation can fail in any way, so each check reports whatever it raises and the others go on.
     """
-    report = Report(importlib.metadata.version("cupool"), platform.python_version(), platform.platform())
+    report = Report(_probe.own_version(), platform.python_version(), platform.platform())
     report.simulated = sim.enabled()
     report.environment = {name: os.environ[name] for name in sorted(os.environ) if _VARIABLES.fullmatch(name)}
     has_driver = _check_driver(report)

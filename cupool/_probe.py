@@ -1,5 +1,6 @@
 """Finds out what this machine offers, in ways that leave the simulator able to start."""
 
+import importlib.metadata
 import importlib.util
 import subprocess
 import sys
@@ -46,6 +47,13 @@ def describe_device(device: int) -> Device:
     info = ffi.new("cp_device_info *")
     check(lib.cp_device_describe(device, info))
     return Device(text(info.name), info.total_bytes, bool(info.vmm))
+
+
+def own_version() -> str:
+    try:
+        return importlib.metadata.version("cupool")
+    except importlib.metadata.PackageNotFoundError:  # a checkout on the import path
+        return "unknown"
 
 
 def cupy_is_installed() -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib.metadata
 import math
 import os
 import statistics
@@ -11,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cupool import _cupy
+from cupool import _cupy, _probe
 from cupool._bench import _contenders, _machine, _script
 from cupool._bench._contenders import CUPY
 from cupool._bench._measure import Measurement, measure
@@ -59,7 +58,7 @@ class Results:
         return {
             "simulated": self.machine.simulated,
             "device": self.machine.name,
-            "cupool": importlib.metadata.version("cupool"),
+            "cupool": _probe.own_version(),
             "cupy": _cupy.module().__version__ if self.machine.has_cupy else None,
             "settings": asdict(self.settings) | {"slack": slack if math.isfinite(slack) else "inf"},
             "notes": self.notes,

@@ -83,7 +83,8 @@ size_t cp_pool_blocks(cp_pool *pool, cp_block_info *blocks, size_t room);
 const char *cp_pool_check(cp_pool *pool);
 void cp_pool_set_limit(cp_pool *pool, uint64_t limit);
 void cp_pool_reset_peak(cp_pool *pool);
-/* Finds out which streams have finished, without waiting. */
+/* Finds out which streams have finished, without waiting. Call it before a capture, and again after beginning one on
+ * the per-thread stream. */
 void cp_pool_poll(cp_pool *pool);
 /* Returns idle memory to the driver; with `stream`, what other streams have cached stays. */
 cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream);

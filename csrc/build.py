@@ -20,5 +20,5 @@ ffi.set_source(
     define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
     # Link-time optimisation inlines a hit across the layers. PyTorch's out-of-memory exception unwinds through C.
     extra_compile_args=["-std=c11", "-O2", "-flto", "-fvisibility=hidden", "-fno-plt", "-fexceptions", "-Wextra"],
-    extra_link_args=["-O2", "-flto"],
+    extra_link_args=["-O2", "-flto=auto"],
 )

@@ -65,6 +65,10 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
     def key(stream: Any) -> tuple[int, int]:
         return stream.ptr, threading.get_ident() if stream.ptr == cupy.cuda.runtime.streamPerThread else 0
 
+    def poll() -> None:
+        for prepare in before_capture:
+            prepare()
+
     def close(name: tuple[int, int]) -> None:
         if _captures.pop(name, None):
             lib.cp_capture_end(name[0])
@@ -74,17 +78,19 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
         name = key(stream)
         if name in _captures or stream.ptr in (0, 1):
             return begin(stream, *arguments, **options)  # CuPy's to refuse
-        for prepare in before_capture:
-            prepare()
+        poll()
         device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
         check(lib.cp_capture_begin(stream.ptr, device))
         # Destroying a stream ends its capture too.
         _captures[name] = weakref.ref(stream, lambda _: close(name))
         try:
-            return begin(stream, *arguments, **options)
+            result = begin(stream, *arguments, **options)
         except BaseException:
             close(name)
             raise
+        if name[1]:  # no other thread can ask about this thread's stream, so the pools must learn of its capture now
+            poll()
+        return result
 
     @functools.wraps(end)
     def announced_end(stream: Any, *arguments: Any, **options: Any) -> Any:

@@ -88,7 +88,7 @@ def test_set_limit_is_as_cupys(cupy, make_pool):
             pool.set_limit(**arguments)
             assert pool.get_limit() == limit
         for arguments in ({"size": -1}, {"fraction": 1.1}, {"fraction": -0.1}, {"size": 1, "fraction": 0.5}):
-            with pytest.raises(ValueError, match="limit|fraction"):
+            with pytest.raises(ValueError, match=r"limit|fraction"):
                 pool.set_limit(**arguments)
 
 

@@ -160,10 +160,12 @@ def test_a_block_that_dies_with_its_thread_is_reused_safely(sim, make_pool):
     assert reads[0].values() == {5}
 
 
-def test_a_host_callback_can_free_a_block_during_a_trim(make_pool):
+def test_a_host_callback_can_free_a_block_during_a_trim(sim, make_pool):
     pool, busy = make_pool(), stream()
     blocks = [allocate(pool, 8 * M)]
     cycle(pool, 64 * M)
     busy.launch_host_func(lambda held: held.clear(), blocks)
     run_threads(pool.free_all_blocks)
     assert pool.used_bytes() == 0
+    # A callback may not call CUDA at all, but a free cannot know where it runs. It does nothing but ask.
+    assert {violation.split(":")[0] for violation in sim.violations()} <= {"cuCtxGetCurrent", "cuDeviceGetCount"}

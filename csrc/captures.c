@@ -66,8 +66,9 @@ static cp_status look_for_captures(void) {
 
 cp_status cp_wait_for_devices(void) {
     if (!cp_device_count()) return CP_OK;
-    cp_status status = cp_captures_hold() ? CP_NOT_NOW : CP_OK;
-    for (uint64_t devices = cp_active_devices(); devices && !status; devices &= devices - 1) {
+    uint64_t devices = 0;
+    cp_status status = cp_captures_hold() ? CP_NOT_NOW : cp_find_active_devices(&devices);
+    for (; devices && !status; devices &= devices - 1) {
         cp_scope scope;
         status = cp_enter(&scope, __builtin_ctzll(devices));
         if (!status) status = look_for_captures();

@@ -8,7 +8,7 @@ cp_driver_table cp_cu;
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool found;
 static atomic_int device_count;
-static unsigned started_in; /* the generation that called cuInit */
+static atomic_uint started_in; /* the generation that called cuInit */
 static _Atomic(void *) contexts[CP_MAX_DEVICES];
 
 static const char *error_name(int result) {
@@ -91,23 +91,30 @@ cp_status cp_device_describe(int device, cp_device_info *info) {
     return CU(DeviceGetAttribute, &info->vmm, CU_ATTRIBUTE_VMM, device);
 }
 
-uint64_t cp_active_devices(void) {
+cp_status cp_find_active_devices(uint64_t *devices) {
     int count = device_count;
-    uint64_t devices = 0;
-    if (!found || forked() || (!count && cp_cu.DeviceGetCount(&count))) return 0;
+    *devices = 0;
+    if (!found || forked() || (!count && cp_cu.DeviceGetCount(&count))) return CP_OK;
     for (int device = 0; device < CP_MIN(count, CP_MAX_DEVICES); device++) {
         unsigned flags;
-        int active = 0;
-        if (cp_cu.DevicePrimaryCtxGetState(device, &flags, &active)) active = contexts[device] != NULL;
-        devices |= (uint64_t)(active != 0) << device;
+        int active;
+        CP_TRY(CU(DevicePrimaryCtxGetState, device, &flags, &active));
+        *devices |= (uint64_t)(active != 0) << device;
     }
+    return CP_OK;
+}
+
+uint64_t cp_active_devices(void) {
+    uint64_t devices;
+    cp_find_active_devices(&devices);
     return devices;
 }
 
 int cp_current_device(void) {
     void *context = NULL;
     int device = -1;
-    if (!cp_device_count() || cp_cu.CtxGetCurrent(&context) || !context || cp_cu.CtxGetDevice(&device)) return -1;
+    if (!cp_device_count()) return -1;
+    if (cp_cu.CtxGetCurrent(&context) || (context && cp_cu.CtxGetDevice(&device))) return CP_UNKNOWN_DEVICE;
     return device < CP_MAX_DEVICES ? device : -1;
 }
 
@@ -137,18 +144,19 @@ cp_status cp_enter(cp_scope *scope, int device) {
     CP_TRY(CU(ThreadExchangeStreamCaptureMode, &scope->mode));
     scope->relaxed = true;
     if (!contexts[device]) CP_TRY(retain(device));
-    void *current;
-    CP_TRY(CU(CtxGetCurrent, &current));
-    if (current == contexts[device]) return CP_OK;
+    CP_TRY(CU(CtxGetCurrent, &scope->outer));
+    if (scope->outer == contexts[device]) return CP_OK;
     CP_TRY(CU(CtxPushCurrent, contexts[device]));
     scope->pushed = true;
     return CP_OK;
 }
 
-/* There is nobody to report a failure to, so each step gets a second try. */
+/* There is nobody to report a failure to, so each step gets a second try. A context that will not go is covered up,
+ * or the next allocation would land on its device. */
 void cp_leave(cp_scope *scope) {
     void *context;
-    if (scope->pushed && cp_cu.CtxPopCurrent(&context)) cp_cu.CtxPopCurrent(&context);
+    if (scope->pushed && cp_cu.CtxPopCurrent(&context) && cp_cu.CtxPopCurrent(&context) && scope->outer)
+        cp_cu.CtxPushCurrent(scope->outer);
     if (scope->relaxed && cp_cu.ThreadExchangeStreamCaptureMode(&scope->mode))
         cp_cu.ThreadExchangeStreamCaptureMode(&scope->mode);
 }

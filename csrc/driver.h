@@ -3,7 +3,7 @@
 #define CUPOOL_DRIVER_H
 #include "base.h"
 
-enum { CP_MAX_DEVICES = 64 };
+enum { CP_MAX_DEVICES = 64, CP_UNKNOWN_DEVICE = -2 };
 
 enum {
     CU_OUT_OF_MEMORY = 2,
@@ -98,7 +98,9 @@ cp_status cp_driver_status(const char *call, int result);
 
 /* 0 until the driver has started. */
 int cp_device_count(void);
-/* The device of this thread's context, or -1 if it has none. */
+/* As cp_active_devices, for a caller that cannot do with a partial answer. */
+cp_status cp_find_active_devices(uint64_t *devices);
+/* The device of this thread's context; -1 if it has none, and CP_UNKNOWN_DEVICE if the driver will not say. */
 int cp_current_device(void);
 /* Retains the device's primary context for the life of the process, and gives the number that a reset changes. */
 cp_status cp_context_open(int device, uint64_t *id);
@@ -107,6 +109,7 @@ cp_status cp_context_check(int device, uint64_t id);
 /* Within a scope the device's context is current and the thread is in relaxed capture mode. Device -1 changes
  * nothing. Leave a scope whether or not entering it succeeded. */
 typedef struct {
+    void *outer;
     int mode;
     bool relaxed, pushed;
 } cp_scope;

@@ -51,21 +51,38 @@ static bool is_in_capture(const cp_span *block, uint64_t id) {
     return false;
 }
 
-static cp_status join_capture(cp_order *order, cp_span *block, uintptr_t stream, int device) {
+static cp_status join_capture(cp_order *order, cp_span *block, const cp_capture *capture) {
     cp_user *graph;
-    CP_TRY(cp_users_graph(&order->users, stream, device, &graph));
+    if (capture->stream == CU_STREAM_PER_THREAD_HANDLE && capture->thread != cp_thread())
+        graph = cp_users_per_thread_graph(&order->users, capture->device, capture->thread);
+    else
+        CP_TRY(cp_users_graph(&order->users, capture->stream, capture->device, &graph));
     return !graph || is_in_capture(block, graph->id) ? CP_OK : add_user(order, block, graph);
+}
+
+void cp_order_watch_own_capture(cp_order *order) {
+    cp_user *graph;
+    for (const cp_capture *capture = cp_captures_hold(); capture; capture = capture->next)
+        if (capture->stream == CU_STREAM_PER_THREAD_HANDLE && capture->thread == cp_thread())
+            cp_users_graph(&order->users, capture->stream, capture->device, &graph);
+    cp_captures_let_go();
 }
 
 /* A capturing thread can put a block in its graph while another stream is current, and the collector can free that
  * block from any thread. */
+static bool may_be_in(const cp_span *block, const cp_capture *capture) {
+    FOR_EACH_USE (use, block) {
+        bool same_thread = capture->stream != CU_STREAM_PER_THREAD_HANDLE || use->user->id == capture->thread;
+        if (use->user->handle == capture->stream && same_thread) return true;
+    }
+    return capture->thread == cp_thread() || capture->thread == block->thread;
+}
+
 static cp_status join_announced_captures(cp_order *order, cp_span *block) {
     if (!cp_open_captures) return CP_OK;
     cp_status status = CP_OK;
     for (const cp_capture *capture = cp_captures_hold(); capture && !status; capture = capture->next)
-        if (capture->thread == cp_thread() ||
-            (capture->thread == block->thread && capture->stream != CU_STREAM_PER_THREAD_HANDLE))
-            status = join_capture(order, block, capture->stream, capture->device);
+        if (may_be_in(block, capture)) status = join_capture(order, block, capture);
     cp_captures_let_go();
     return status;
 }
@@ -95,10 +112,17 @@ void cp_order_discard(cp_order *order, cp_span *block) {
     cp_heap_put(&order->heap, block, &order->idle.shelf, 0);
 }
 
-/* Freeing */
+/* Freeing. A block that cannot be tied to its graph is lost for good, so each step towards that gets a second try. */
+
+#define FAILS_TWICE(call) ((call) && (call))
+
+static cp_status identify_afresh(cp_order *order, cp_stream *stream, cp_caller *caller) {
+    cp_caller_leave(caller);
+    return cp_caller_identify(&order->users, stream, caller);
+}
 
 static void add_freeing_users(cp_order *order, cp_span *block, const cp_caller *caller) {
-    if (add_user(order, block, caller->graph)) block->forever = true;
+    if (FAILS_TWICE(add_user(order, block, caller->graph))) block->forever = true;
     if (cp_order_use(order, block, caller)) block->unseen = true;
 }
 
@@ -111,7 +135,8 @@ static void join_captures_of_users(cp_order *order, cp_span *block, const cp_use
         cp_scope scope;
         if (cp_enter(&scope, user->device) || cp_cu.StreamIsCapturing(user->handle, &capturing)) block->unseen = true;
         cp_leave(&scope);
-        if (capturing && join_capture(order, block, user->handle, user->device)) block->forever = true;
+        cp_capture capture = {.stream = user->handle, .device = user->device};
+        if (capturing && FAILS_TWICE(join_capture(order, block, &capture))) block->forever = true;
     }
 }
 
@@ -139,7 +164,7 @@ cp_span *cp_order_end(cp_order *order, cp_span *block, cp_stream *streams, int c
     uint64_t tick = ++order->users.clock;
     bool temporary = count == 1 && !hold;
     for (int i = 0; i < count; i++) {
-        if (cp_caller_identify(&order->users, &streams[i], &callers[i]) || streams[i].unseen) {
+        if (FAILS_TWICE(identify_afresh(order, &streams[i], &callers[i])) || streams[i].unseen) {
             block->unseen = true;
             block->forever |= callers[i].capturing && !callers[i].graph;
         }
@@ -153,7 +178,7 @@ cp_span *cp_order_end(cp_order *order, cp_span *block, cp_stream *streams, int c
         span = cp_heap_put(&order->heap, block, &callers[0].graph->shelf, tick);
     } else {
         join_captures_of_users(order, block, callers[0].stream);
-        if (join_announced_captures(order, block)) block->forever = true;
+        if (FAILS_TWICE(join_announced_captures(order, block))) block->forever = true;
         FOR_EACH_USE (use, block) {
             cp_user *user = use->user;
             bool supplied = user == callers[0].stream || user == callers[1].stream;

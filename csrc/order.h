@@ -33,6 +33,9 @@ cp_span *cp_order_end(cp_order *order, cp_span *block, cp_stream *streams, int c
 /* Frees a block that no queued work can touch. */
 void cp_order_discard(cp_order *order, cp_span *block);
 
+/* If this thread is capturing its per-thread stream, lets other threads' frees find that graph. */
+void cp_order_watch_own_capture(cp_order *order);
+
 /* Makes idle what has finished, without waiting. The ranges of `taker` are left alone, as it can use them already. */
 void cp_order_poll(cp_order *order, const cp_caller *caller, const cp_user *taker);
 /* The whole device has finished what was queued at `tick`. With `only`, the other streams keep their shelves. */

@@ -53,7 +53,7 @@ static inline cp_user *try_lock(cp_pool *pool, uintptr_t stream) {
 /* The lock is let go meanwhile, because a host callback on one of the streams may free a block. */
 static cp_status wait_for_gpu(cp_pool *pool, const cp_caller *caller, const cp_user *only) {
     cp_order *order = &pool->space.order;
-    if ((caller && caller->capturing) || cp_users_capturing(&order->users)) return CP_NOT_NOW;
+    CP_TRY(caller && caller->capturing ? CP_NOT_NOW : cp_users_allow_wait(&order->users));
     uint64_t tick = order->users.clock;
     if (pool->space.backing.kind != CP_PAGEABLE || order->users.count) {
         pool->waiting = true;
@@ -69,6 +69,13 @@ static cp_status wait_for_gpu(cp_pool *pool, const cp_caller *caller, const cp_u
     return CP_OK;
 }
 
+/* A capture may have begun since the wait, and then nothing is released. */
+static cp_status release(cp_pool *pool, uint64_t keep) {
+    cp_status status = cp_captures_hold() ? CP_OK : cp_release(&pool->space, keep);
+    cp_captures_let_go();
+    return status;
+}
+
 /* Pinned memory belongs to no device, but the calls for it need some context. Prefer one that exists. */
 static int working_device(const cp_pool *pool) {
     if (pool->space.backing.kind != CP_PINNED) return pool->device;
@@ -81,7 +88,7 @@ static cp_status trim(cp_pool *pool, const cp_caller *caller, const cp_user *onl
     cp_scope scope;
     cp_status status = cp_enter(&scope, working_device(pool));
     if (!status) status = wait_for_gpu(pool, caller, only);
-    if (!status) status = cp_release(&pool->space, keep);
+    if (!status) status = release(pool, keep);
     cp_users_sweep(&pool->space.order.users, false);
     cp_leave(&scope);
     return status;
@@ -114,6 +121,7 @@ cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
 void cp_pool_poll(cp_pool *pool) {
     if (lock_to_change(pool)) return;
     cp_order_poll(&pool->space.order, NULL, NULL);
+    cp_order_watch_own_capture(&pool->space.order);
     cp_pool_unlock(pool);
 }
 
@@ -172,10 +180,10 @@ static cp_status place_when_short(cp_pool *pool, cp_request request, const cp_ca
             return place(pool, request, true, block);
         }
         if (status || (*block = cp_place_cached(&pool->space, request))) return status;
-        CP_TRY(cp_release(&pool->space, 0));
+        CP_TRY(release(pool, 0));
         status = place(pool, request, true, block);
-        if (status == CP_NO_MEMORY) CP_TRY(cp_release(&pool->space, 0)); /* what it got is of more use to others */
-        if (clock == order->users.clock) break;                          /* nothing was freed during the wait */
+        if (status == CP_NO_MEMORY) CP_TRY(release(pool, 0)); /* what it got is of more use to others */
+        if (clock == order->users.clock) break;               /* nothing was freed during the wait */
     }
     return status;
 }
@@ -395,7 +403,9 @@ bool cp_pool_close(cp_pool *pool) {
     cp_space *space = &pool->space;
     bool closed = !pool->counters.live_bytes;
     if (closed && check_context(pool) != CP_CONTEXT_LOST) {
-        if (holds_spare(pool)) trim(pool, NULL, NULL, 0);
+        /* Callers try again often while a graph keeps the pool open, and that must not cost a wait each time. */
+        bool can_shrink = !space->backing.chunks.count || space->backing.debris.count || cp_releasable(space);
+        if (can_shrink && holds_spare(pool)) trim(pool, NULL, NULL, 0);
         closed = !holds_spare(pool);
     }
     if (closed) {

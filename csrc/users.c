@@ -60,13 +60,22 @@ static cp_status attach(cp_users *users, cp_user *user, void *graph) {
     if (status)
         user->gone = true;
     else if ((status = CU(GraphRetainUserObject, graph, object, 1, CU_USER_OBJECT_MOVE)))
-        cp_cu.UserObjectRelease(object, 1);
+        if (cp_cu.UserObjectRelease(object, 1)) user->gone = true; /* no callback will come */
     if (status) { /* it stays until the callback has run, where no look-up finds it */
         unchain(users, user);
         user->handle = 0;
         chain(users, user);
     }
     return status;
+}
+
+static uintptr_t per_thread_name(uint32_t thread) { return CU_STREAM_PER_THREAD_HANDLE | (uintptr_t)thread << 2; }
+
+cp_user *cp_users_per_thread_graph(const cp_users *users, int device, uint32_t thread) {
+    cp_user *user = users->all; /* the newest comes first */
+    while (user && (user->kind != CP_GRAPH || user->device != device || user->handle != per_thread_name(thread)))
+        user = user->next;
+    return user;
 }
 
 cp_status cp_users_graph(cp_users *users, uintptr_t handle, int device, cp_user **user) {
@@ -78,7 +87,7 @@ cp_status cp_users_graph(cp_users *users, uintptr_t handle, int device, cp_user 
     cp_status status = cp_enter(&scope, device);
     if (!status) status = CU(StreamGetCaptureInfo, handle, &capturing, &id, &graph, NULL, NULL);
     if (!status && capturing == CU_CAPTURE_ACTIVE) {
-        if (handle == CU_STREAM_PER_THREAD_HANDLE) handle |= (uintptr_t)cp_thread() << 2;
+        if (handle == CU_STREAM_PER_THREAD_HANDLE) handle = per_thread_name(cp_thread());
         cp_user *found = find(users, CP_GRAPH, device, handle, id);
         if (!found) {
             found = add(users, CP_GRAPH, device, handle, id);
@@ -200,12 +209,13 @@ bool cp_user_await(cp_users *users, cp_user *user, const cp_user *waiter) {
     return ordered;
 }
 
-bool cp_users_capturing(const cp_users *users) {
+cp_status cp_users_allow_wait(const cp_users *users) {
     for (const cp_user *user = users->all; user; user = user->next) {
         int capturing = 0;
-        if (user->kind == CP_LASTING && !cp_cu.StreamIsCapturing(user->handle, &capturing) && capturing) return true;
+        if (user->kind == CP_LASTING) CP_TRY(CU(StreamIsCapturing, user->handle, &capturing));
+        if (capturing) return CP_NOT_NOW;
     }
-    return false;
+    return CP_OK;
 }
 
 /* Forgetting */

@@ -76,6 +76,8 @@ cp_status cp_caller_identify(cp_users *users, cp_stream *stream, cp_caller *call
 void cp_caller_leave(cp_caller *caller);
 /* The user for the capture that `handle` takes part in, or NULL if there is none. */
 cp_status cp_users_graph(cp_users *users, uintptr_t handle, int device, cp_user **graph);
+/* The latest such user for a thread's own default stream, about which no other thread can ask the driver. */
+cp_user *cp_users_per_thread_graph(const cp_users *users, int device, uint32_t thread);
 
 /* Records an event that covers the user's frees so far, unless the stream is capturing. Its handle must be valid. */
 bool cp_user_mark(cp_users *users, cp_user *user);
@@ -83,7 +85,8 @@ bool cp_user_mark(cp_users *users, cp_user *user);
 void cp_user_poll(cp_users *users, cp_user *user, bool supplied);
 /* Makes `waiter`, or the host if that is NULL, wait for the user's frees so far. */
 bool cp_user_await(cp_users *users, cp_user *user, const cp_user *waiter);
-bool cp_users_capturing(const cp_users *users);
+/* CP_NOT_NOW if one of the streams is capturing. */
+cp_status cp_users_allow_wait(const cp_users *users);
 
 /* Forgets the users that nothing refers to. With `lost`, the context is gone and so are their events. */
 void cp_users_sweep(cp_users *users, bool lost);

@@ -79,11 +79,19 @@ static bool take_slowly(Block *block, size_t size, cp_stream *stream, uint32_t s
     }
 }
 
+/* A thread gets a context at its first copy, which may come after it has allocated the buffer. That will be device 0's.
+ */
+static int device_for_host_memory(void) {
+    int device = cp_current_device();
+    return device == -1 && cp_device_count() && cp_active_devices() & 1 ? 0 : device;
+}
+
 static Block *take(Allocator *self, size_t size, int device, bool cached_only) {
     uint32_t (*site_of_caller)(void) = atomic_load_explicit(&cp_site_of_caller, memory_order_relaxed);
     uint32_t site = site_of_caller && !self->host ? site_of_caller() : 0;
     cp_stream stream;
-    if (!cp_current_stream(self->host ? cp_current_device() : device, &stream)) return NULL;
+    if (!cp_current_stream(self->host ? device_for_host_memory() : device, &stream)) return NULL;
+    stream.unseen = stream.device == CP_UNKNOWN_DEVICE;
     Block *block = cp_block_new(self, device);
     if (block && (block->pool = cp_registry_peek(self->registry, device)))
         block->span = cp_pool_try_allocate(block->pool, size, stream.handle, site);

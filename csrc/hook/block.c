@@ -28,6 +28,7 @@ static void give_back(Block *block, cp_span *span) {
     bool host = block->allocator->host;
     int current = host || cp_device_count() > 1 ? cp_current_device() : block->device, count = 1;
     or_unseen(cp_current_stream(host ? current : block->device, streams), streams);
+    if (current == CP_UNKNOWN_DEVICE) streams->unseen = true;
     /* A copy from another device runs on that device's stream. */
     if (!host && current >= 0 && current != block->device)
         or_unseen(cp_current_stream(current, &streams[count++]), streams + 1);

@@ -232,6 +232,7 @@ class Program:
         self.blocks.remove(block)
         if self.capture and block in self.capture.inputs:
             self.capture.inputs.remove(block)
+        block.written = None
         self.call(lane, setattr, block, "pointer", None)
 
     def begin_capture(self, lane, mode):
@@ -304,7 +305,8 @@ class Program:
             if block.home and self.runs(block.home):
                 block.home.run(self.queue_read, block, block.home)
         self.compare_reads()
-        assert not sim.violations()
+        violations = sim.violations()
+        assert not violations, violations
 
     def finish(self):
         """Run all work, the newest streams first, and then read every block once more."""

@@ -113,7 +113,7 @@ def _estimate(capacity: int, processes: list[Usage], doubts: list[tuple[int, str
     elif not all(process.finished for process in processes):
         estimate.reason = "a child process was killed, or is still running"
     elif not together:
-        estimate.reason = "the program allocated no GPU memory"
+        estimate.reason = "the program allocated no GPU memory from cupool"
     elif max(together.values()) > capacity:
         total = format_bytes(max(together.values()))
         estimate.reason = f"each process has room alone, but their peaks add up to {total}"

@@ -14,7 +14,7 @@ from cupool.trace._text import printable
 MAX_UNPACKED_BYTES = 64 << 30
 # Real traces pack 5 to 100 times. The ratio tells, long before the limit, a file that unpacks without end.
 MAX_PACKING_RATIO = 250
-RATIO_APPLIES_FROM = 1 << 30
+RATIO_APPLIES_FROM = 512 << 20
 PIECE_BYTES = 2 << 20
 
 _GZIP = b"\x1f\x8b"

@@ -21,7 +21,7 @@ from cupool.trace._text import plural, printable
 
 MAX_LINE_BYTES = 128 << 10
 MAX_TITLE_LINES = 1000
-MAX_BLANK_LINES = 2_000_000  # in a row; a spreadsheet can save a million
+MAX_BLANK_LINES = 2_000_000  # besides three for each row; a spreadsheet can save a million
 MAX_COLUMNS = 1000
 _SEPARATORS = ",;\t|"
 
@@ -209,9 +209,9 @@ class Table:
             columns = self._split_regular(chunk, count, places, labels)
             if columns is None:
                 columns, lines = self._split_irregular(chunk, places, labels)
-            self._blank_lines = 0 if lines else self._blank_lines + count
+            self._blank_lines += count - 4 * len(lines)
             if self._blank_lines > MAX_BLANK_LINES:
-                raise self.source.error(f"more blank lines in a row than the limit of {MAX_BLANK_LINES:,}", self._line)
+                raise self.source.error(f"there are more blank lines than the limit of {MAX_BLANK_LINES:,}", self._line)
             self._line += count
             if lines:
                 yield Batch(self, columns, lines, unended)

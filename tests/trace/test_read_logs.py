@@ -116,7 +116,7 @@ BAD = [
     (HEADER.replace("\n", ",cupool_v99_done\n"), "format version 99"),
     (LOG + "x" * 200_000 + "\n", "line 9: the line is longer than the limit"),
     (gzip.compress(bytes(20 << 20), 1), "line 1: the line is longer than the limit"),
-    (gzip.compress(HEADER.encode() + b"\n" * (9 << 20), 1), "more blank lines in a row"),
+    (gzip.compress(HEADER.encode() + b"\n" * (9 << 20), 1), "more blank lines than"),
     (gzip.compress(LOG.encode())[:-8] + bytes(8), "gzip data is damaged"),
     (b"PK\x03\x04....", "Excel workbook"),
     (bytes(range(256)), "found no header"),

@@ -9,6 +9,7 @@ OmniMalloc is used if it is installed. Each run has a process of its own, and ev
 import argparse
 import importlib.util
 import multiprocessing
+import os
 import resource
 import time
 from pathlib import Path
@@ -21,7 +22,8 @@ from cupool.trace._model import Trace
 from cupool.trace._read import read
 
 MEMORY_LIMIT = 4 * 2**30
-PEERS = ("omni", "supermalloc")
+# Given more threads, even on one core, supermalloc also aims straight at the bound.
+PEERS = {"omni": 1, "supermalloc": 1, "supermalloc, 12 threads": 12}
 
 
 def numbered(rows: Rows) -> list[tuple[int, ...]]:
@@ -50,10 +52,11 @@ def solve(planner: str, rows: Rows, seconds: float) -> tuple[int, float]:
         import omnimalloc
         from omnimalloc.allocators import SupermallocAllocator
 
-        omnimalloc.set_max_threads(1)
+        omnimalloc.set_max_threads(PEERS[planner])
         request = [omnimalloc.Allocation(id=name, size=size, start=a, end=b) for name, a, b, size in numbered(rows)]
+        allocator = planner if planner == "omni" else SupermallocAllocator(seconds, num_threads=PEERS[planner])
         start = time.process_time()
-        placed = omnimalloc.allocate(request, SupermallocAllocator(timeout=seconds) if planner != "omni" else planner)
+        placed = omnimalloc.allocate(request, allocator)
         spent = time.process_time() - start
         offsets = np.array([block.offset for block in sorted(placed, key=lambda block: block.id)])
         plan = Plan(plan_offsets(numbered(rows), time_limit=0)._table, "offsets", offsets)
@@ -68,6 +71,7 @@ def solve(planner: str, rows: Rows, seconds: float) -> tuple[int, float]:
 
 
 def child(planner: str, rows: Rows, seconds: float, pipe) -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
     try:
         pipe.send(solve(planner, rows, seconds))
@@ -108,12 +112,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the generated inputs")
     parser.add_argument("--mirror", action="store_true", help="reverse time and the order of the rows")
     parser.add_argument("--blobs", action="store_true", help="compare blob plans with greedy by size instead")
+    parser.add_argument("--alone", action="store_true", help="leave OmniMalloc out")
     options = parser.parse_args()
 
     planners = ["blobs", "greedy"] if options.blobs else ["cupool"]
-    if not options.blobs and importlib.util.find_spec("omnimalloc"):
+    compare = not (options.blobs or options.alone)
+    if compare and importlib.util.find_spec("omnimalloc"):
         planners += PEERS
-    elif not options.blobs:
+    elif compare:
         print("OmniMalloc is not installed, so cupool runs alone: pip install omnimalloc\n")
     print("Size ÷ lower bound (CPU seconds)\n")
     print(f"| Input | Buffers | {' | '.join(planners)} |\n|{'---|' * (2 + len(planners))}")

@@ -45,7 +45,10 @@ def search(table: Table, blobs: bool, seconds: float, progress: Progress | None)
     # The search has a thread of its own, so that this one can report progress and take signals.
     output = _pointer(result)
     try:
-        threading.Thread(target=run, name="cupool.plan").start()
+        try:
+            threading.Thread(target=run, name="cupool.plan").start()
+        except RuntimeError:  # no thread can be had, as when the interpreter is exiting
+            run()
         while not done.wait(_REPORT_EVERY):
             if progress and shared.best and progress(shared.best, shared.bound) is True:
                 shared.stop = 1

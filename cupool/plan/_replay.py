@@ -153,7 +153,9 @@ class _Temporary(Piece):
             _, first, end = self.place
             self._owner.busy[first:end] = _IDLE * (end - first)
         elif self._owner.process == os.getpid():
-            self._owner.free_out_of_turn(self.place, {turn.use, Use.current(turn.device), *self.guests})
+            current = Use.current(turn.device)
+            earlier = (use if turn.thread or use == current else use.lapsed() for use in (turn.use, *self.guests))
+            self._owner.free_out_of_turn(self.place, {current, *earlier})
 
 
 class Replay(Interposer):

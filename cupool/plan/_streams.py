@@ -41,7 +41,7 @@ class Use(NamedTuple):
 
     stream: Any
     device: int
-    thread: threading.Thread | None
+    thread: object  # the only one that can reach the stream, or None for any
 
     @classmethod
     def of(cls, stream: Any, device: int) -> "Use":
@@ -53,6 +53,10 @@ class Use(NamedTuple):
     def current(cls, device: int | None = None) -> "Use":
         device = cuda().runtime.getDevice() if device is None else device
         return cls.of(cuda().get_current_stream(device), device)
+
+    def lapsed(self) -> "Use":
+        """As seen long after. Holding a wrapped handle does not keep it valid, so it must no longer be used."""
+        return self._replace(thread="none") if isinstance(self.stream, cuda().ExternalStream) else self
 
     def reachable(self) -> bool:
         return self.thread is None or self.thread is threading.current_thread()

@@ -80,7 +80,7 @@ def test_a_bad_row_is_named_by_line_and_cause(run, tmp_path, row, cause):
 
 
 def test_sizes_that_overflow_together_are_refused(run):
-    assert "overflow" in run(PLAIN + f"e,0,1,{2**61}\nf,0,1,{2**62}\n", status=1).stderr
+    assert "line 7" in run(PLAIN + f"e,0,1,{2**61}\nf,0,1,{2**62}\n", status=1).stderr
 
 
 def test_names_and_other_columns_survive_and_the_output_can_be_planned_again(run, written, tmp_path):

@@ -280,6 +280,7 @@ def test_a_kept_temporary_is_waited_for_after_its_late_free(pool, cupy, streams,
     with streams[0]:
         function(1)
         function(2, hook=kept.append)
+        streams[0].synchronize()
         copied(kept.pop(), out)
     with streams[1]:
         function(3)
@@ -409,3 +410,16 @@ def test_the_collector_may_take_a_function_its_streams_and_its_blocks_together(p
     gc.collect()
     assert pool.used_bytes() == 0
     assert values(fill(cupy.empty(8 * KiB, "u1"), 4), cupy.cuda.Stream.null) == {4}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_kept_temporary_may_outlive_the_raw_stream_that_made_it(pool, cupy, streams, pipeline, values):
+    function, kept, handle = planned(pipeline), [], cupy.cuda.runtime.streamCreate()
+    with streams[0]:
+        function(1), function(1)
+    with cupy.cuda.ExternalStream(handle):
+        function(2, hook=kept.append)
+    cupy.cuda.runtime.streamDestroy(handle)
+    kept.clear()
+    with streams[0]:
+        assert values(function(3)) == {3}

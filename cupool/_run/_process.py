@@ -48,6 +48,7 @@ class Process:
 
             self._dry = DryRun(settings, self._note)
             _imports.when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
+            _imports.when_imported("numba", self._dry.start)  # numba.cuda looks for the driver as it is imported
         for library in settings.libraries:
             _imports.when_imported(_MODULES[library], functools.partial(self._install, library))
 

@@ -1,5 +1,6 @@
 """`cupool run`, in real processes."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -187,6 +188,13 @@ def test_calls_that_cannot_be_served_are_named(dry):
     assert found["unserved_calls"][-1]["site"].endswith("job.py:6 (<module>)")
     assert "the dry run stops here: matmul" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="numba-cuda is not installed")
+def test_other_libraries_share_the_pool(dry):
+    code = "from numba import cuda\nx = cuda.device_array(1000, 'b')\nimport cupy\ny = cupy.empty(24, 'b')"
+    found, _ = dry(code, "--libraries", "cupy,numba")
+    assert (found["verdict"], [use["bytes"] for use in found["sites_at_peak"]]) == ("fits", [1000, 24])
 
 
 def test_several_devices(dry):

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 unsigned cp_generation;
 static _Thread_local char message[384];
@@ -41,7 +42,9 @@ static bool told_to_fail(void) {
 }
 
 void *cp_new(size_t size) {
-    void *memory = told_to_fail() ? NULL : aligned_alloc(64, cp_round_up(size, 64));
+    bool huge = size == CP_HUGE_PAGE;
+    void *memory = told_to_fail() ? NULL : aligned_alloc(huge ? size : 64, cp_round_up(size, 64));
+    if (memory && huge) madvise(memory, size, MADV_HUGEPAGE); /* only advice */
     if (memory) return memset(memory, 0, size);
     cp_fail(CP_NO_HOST_MEMORY, "out of host memory for cupool's own records (%zu bytes)", size);
     return NULL;

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #define CP_MIB ((uint64_t)1 << 20)
+#define CP_HUGE_PAGE (2 * CP_MIB)
 #define CP_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CP_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CP_TRY(call)                                                                                                   \
@@ -20,7 +21,8 @@ static inline uint64_t cp_round_down(uint64_t n, uint64_t unit) { return n / uni
 /* Sets the text of cp_error() and returns `status`. */
 __attribute__((format(printf, 2, 3))) cp_status cp_fail(cp_status status, const char *format, ...);
 
-/* Zeroed and aligned to a cache line; released with free(). On failure, NULL with cp_error() set. */
+/* Zeroed and aligned to a cache line, or on a huge page if it is exactly one; released with free(). On failure, NULL
+ * with cp_error() set. */
 void *cp_new(size_t size);
 
 /* Rises in the child at every fork. What was made under an earlier value must not be touched: its locks may be held

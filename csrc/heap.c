@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { SLAB = 256 };
+enum { SMALL_SLAB = 16384, MANY_SPANS = 16384 };
 _Static_assert(sizeof(cp_span) == 64, "a span fills one cache line");
 
 /* Records */
@@ -18,13 +18,16 @@ void cp_heap_destroy(cp_heap *heap) {
     }
 }
 
+/* A heap with very many spans gets huge pages for them, or a hit would spend most of its time on TLB misses. */
 bool cp_heap_refill(cp_heap *heap, size_t records) {
     while (heap->spares < records) {
-        cp_span *slab = cp_new(SLAB * sizeof *slab);
+        size_t count = (heap->records < MANY_SPANS ? SMALL_SLAB : CP_HUGE_PAGE) / sizeof(cp_span);
+        cp_span *slab = cp_new(count * sizeof *slab);
         if (!slab) return false;
         slab->next = heap->slabs; /* the first record chains the slabs */
         heap->slabs = slab;
-        for (int i = SLAB - 1; i > 0; i--) cp_heap_return(heap, &slab[i]);
+        heap->records += count;
+        while (--count) cp_heap_return(heap, &slab[count]);
     }
     return true;
 }

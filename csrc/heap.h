@@ -53,7 +53,7 @@ struct cp_shelf {
 typedef struct {
     cp_span ring; /* an edge of no segment */
     cp_span *spare, *slabs;
-    size_t spares;
+    size_t spares, records;
 } cp_heap;
 
 static inline uint64_t cp_end(const cp_span *span) { return span->address + span->size; }

@@ -9,9 +9,17 @@ _Atomic(uint32_t (*)(void)) cp_site_of_caller;
 
 /* Locking */
 
+/* Whoever takes the lock first finishes the last quick free. */
+static inline void merge_freed(cp_pool *pool) {
+    cp_span *block = pool->freed;
+    pool->freed = NULL;
+    if (block) cp_heap_put(&pool->space.order.heap, block, block->shelf, cp_user_of(block->shelf)->freed);
+}
+
 cp_status cp_pool_lock(cp_pool *pool) {
     if (pool->generation != cp_generation) return cp_fail_forked();
     pthread_mutex_lock(&pool->lock);
+    merge_freed(pool);
     return CP_OK;
 }
 
@@ -30,6 +38,7 @@ static cp_status check_context(cp_pool *pool) {
 static cp_status lock_to_change(cp_pool *pool) {
     CP_TRY(cp_pool_lock(pool));
     while (pool->waiting) pthread_cond_wait(&pool->awake, &pool->lock);
+    merge_freed(pool);
     cp_status status = check_context(pool);
     if (status) cp_pool_unlock(pool);
     return status;
@@ -38,6 +47,7 @@ static cp_status lock_to_change(cp_pool *pool) {
 /* The stream's user, with the pool locked, if nothing but the heap needs attention. */
 static inline cp_user *try_lock(cp_pool *pool, uintptr_t stream) {
     if (pool->generation != cp_generation || !pool->legacy || pthread_mutex_trylock(&pool->lock)) return NULL;
+    merge_freed(pool);
     cp_user *user = pool->legacy;
     int capturing = 0;
     if (pool->waiting | pool->wary | pool->lost || atomic_load_explicit(&cp_open_captures, memory_order_relaxed))
@@ -272,10 +282,13 @@ bool cp_pool_try_free(cp_pool *pool, cp_span *block, uintptr_t stream) {
     bool simple = block->shelf == &user->shelf && !block->uses && !block->unseen &&
                   idle_bytes(pool) + block->size <= pool->cache_limit;
     if (simple) {
-        cp_order *order = &pool->space.order;
+        /* Among many blocks the neighbours are cold. They are fetched while the caller goes on. */
+        __builtin_prefetch(block->previous, 1);
+        __builtin_prefetch(block->next, 1);
         take_back(pool, block, stream);
         user->blocks--;
-        cp_heap_put(&order->heap, block, &user->shelf, user->freed = ++order->users.clock);
+        user->freed = ++pool->space.order.users.clock;
+        pool->freed = block;
     }
     cp_pool_unlock(pool);
     return simple;

@@ -19,6 +19,7 @@ struct cp_pool {
     bool owes_trim; /* cache_limit could not be enforced when it was passed */
     int device;     /* -1 for host memory */
     cp_user *legacy;
+    cp_span *freed; /* not yet on its shelf; always NULL for whoever holds the lock */
     uint64_t cache_limit, context_id;
     cp_counters counters;
     size_t users_at_poll;

@@ -114,6 +114,8 @@ static PyObject *point_at(Block *block) {
     pointer->mem = (PyObject *)block;
     pointer->ptr = block->ptr;
     pointer->device = block->device;
+    /* A block refers to no array, so there is no cycle to find. The collector's list would cost cache misses. */
+    if (PyObject_GC_IsTracked((PyObject *)pointer)) PyObject_GC_UnTrack(pointer);
     return (PyObject *)pointer;
 }
 

@@ -24,6 +24,7 @@ static void or_unseen(bool known, cp_stream *stream) {
 }
 
 static void give_back(Block *block, cp_span *span) {
+    __builtin_prefetch(span, 1); /* among many blocks it is cold, and asking CuPy takes as long as fetching it */
     cp_stream streams[2];
     bool host = block->allocator->host;
     int current = host || cp_device_count() > 1 ? cp_current_device() : block->device, count = 1;

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from cupool._base import Stats
+from cupool._capi import include_path, library_path
 from cupool._errors import CupoolError, DriverError
 from cupool._host import HostPool, PinnedMemoryPool, host_pool
 from cupool._install import install, ipc_memory, uninstall
@@ -24,8 +25,10 @@ __all__ = [
     "PinnedMemoryPool",
     "Stats",
     "host_pool",
+    "include_path",
     "install",
     "ipc_memory",
+    "library_path",
     "record",
     "uninstall",
 ]

@@ -1,16 +1,27 @@
-"""Makes cupool CuPy's default allocator, and undoes that."""
+"""Makes one pool the allocator of CuPy, the C interface and the other libraries asked for, and undoes that."""
 
 import contextlib
 import dataclasses
+import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cupool import _cupy, _watch
+from cupool import _capi, _cupy, _watch
+from cupool._base import Allocator
+from cupool._errors import CupoolError
 from cupool._host import PinnedMemoryPool
 from cupool._native import active_devices, check, ffi, lib
 from cupool._options import DEFAULT_SLACK, Size
 from cupool._pool import MemoryPool
+
+# The module to import first, and the adapter, which has `_check()` and `_attach()`.
+_ADAPTERS = {"torch": ("torch", "cupool.integrations._torch"), "numba": ("numba.cuda", "cupool.integrations.numba")}
+LIBRARIES = ("cupy", *_ADAPTERS)
+
+
+class LibraryMissingError(CupoolError, ImportError):
+    """A library that was asked for cannot be imported."""
 
 
 @dataclasses.dataclass
@@ -26,41 +37,109 @@ _lock = threading.RLock()
 _installed: MemoryPool | None = None
 _original: _Original | None = None
 _ipc_pool: MemoryPool | None = None
+_attached: set[str] = set()  # these libraries cannot change their allocator again
+_latest: MemoryPool | None = None  # the pool that they use, even after uninstall
 
 
 def install(
-    backend: Any = "auto", limit: Size | None = None, cache_limit: Size | None = None, slack: float = DEFAULT_SLACK
+    backend: Any = "auto",
+    limit: Size | None = None,
+    cache_limit: Size | None = None,
+    slack: float = DEFAULT_SLACK,
+    *,
+    libraries: Iterable[str] = ("cupy",),
 ) -> MemoryPool:
-    """Make CuPy take device and pinned memory from cupool. The options are those of `MemoryPool`.
+    """Make `libraries` and the C interface share one pool. The other options are those of `MemoryPool`.
 
-    Arrays that exist stay valid. Calling it again with the same options returns the same pool.
+    `libraries` names some of "cupy", "torch" and "numba". CuPy takes its pinned memory from cupool too. PyTorch and
+    Numba must not have used the GPU yet. Libraries from earlier calls follow, and arrays that exist stay valid.
+    Calling it again with the same options returns the same pool.
     """
-    global _installed, _original
+    global _installed, _latest
+    names = library_names(libraries)
     pool = MemoryPool(backend, limit, cache_limit, slack)
     check(lib.cp_driver_find())
-    cupy: Any = _cupy.module()
-    _watch.start(cupy)
+    adapters = {name: _adapter(name) for name in names if name in _ADAPTERS}
+    cupy: Any = _cupy.module() if "cupy" in names or _original else None
     with _lock:
-        if _installed is not None and _installed._options == pool._options:
-            pool = _installed
-        before = _Original(cupy._default_memory_pool, cupy._default_pinned_memory_pool, cupy.cuda.get_allocator())
-        pinned = before.pinned_pool if isinstance(before.pinned_pool, PinnedMemoryPool) else PinnedMemoryPool()
-        _bind(cupy, pool, pinned, pool.malloc)
-        _installed, _original = pool, _original or before
+        for name in adapters.keys() - _attached:
+            adapters[name]._check()
+        previous = _latest
+        if previous is not None and previous._options == pool._options and not _is_lost(previous):
+            pool = previous
+        trimmed = cupy._default_memory_pool if cupy else None
+        if cupy:
+            _attach_cupy(cupy, pool)
+        _capi.lend_from(pool, installed=True)
+        _installed = _latest = pool
+        for name in adapters.keys() - _attached:
+            adapters[name]._attach()
+            _attached.add(name)
+        if previous is not None and previous not in (pool, trimmed):
+            _trim_own(previous)
     return pool
 
 
 def uninstall() -> None:
-    """Give CuPy back the pools it had. Arrays made meanwhile stay valid."""
-    global _installed, _original, _ipc_pool
+    """Give CuPy back the pools it had, and close the C interface to new blocks. Arrays and blocks stay valid.
+
+    PyTorch and Numba cannot change their allocator again, and go on using the pool.
+    """
+    global _installed, _latest, _original, _ipc_pool
     with _lock:
         if _original is not None:
             _bind(_cupy.module(), _original.pool, _original.pinned_pool, _original.allocator)
-            _installed = _original = _ipc_pool = None
+        elif _installed is not None:
+            _trim_own(_installed)
+        _installed = _original = _ipc_pool = None
+        _latest = _latest if _attached else None
+        _capi.lend_from(_latest, installed=False)
 
 
 def installed() -> MemoryPool | None:
     return _installed
+
+
+def pool_for(library: str) -> MemoryPool:
+    """For a library that chose cupool by itself: the pool to use, which is installed now if there is none."""
+    with _lock:
+        _attached.add(library)
+        return install(libraries=()) if _latest is None else _latest
+
+
+def library_names(libraries: Iterable[str]) -> tuple[str, ...]:
+    """Check the names, which may also come as one string with commas."""
+    if isinstance(libraries, str):
+        libraries = [name.strip() for name in libraries.split(",")]
+    names = tuple(libraries) if isinstance(libraries, Iterable) else (libraries,)
+    for name in names:
+        if name not in LIBRARIES:
+            raise ValueError(f"libraries must list some of {', '.join(map(repr, LIBRARIES))}, not {name!r}")
+    return names
+
+
+def library_missing(name: str, error: ImportError) -> LibraryMissingError:
+    return LibraryMissingError(f"{name} cannot be imported ({error}). Install it with: pip install 'cupool[{name}]'")
+
+
+def _adapter(name: str) -> Any:
+    try:
+        return [importlib.import_module(module) for module in _ADAPTERS[name]][-1]
+    except ImportError as error:
+        raise library_missing(name, error) from error
+
+
+def _is_lost(pool: Allocator) -> bool:
+    return any(map(lib.cp_pool_is_lost, pool._handles().values()))
+
+
+def _attach_cupy(cupy: Any, pool: MemoryPool) -> None:
+    global _original
+    _watch.start(cupy)
+    before = _Original(cupy._default_memory_pool, cupy._default_pinned_memory_pool, cupy.cuda.get_allocator())
+    keep_pinned = isinstance(before.pinned_pool, PinnedMemoryPool) and not _is_lost(before.pinned_pool)
+    _bind(cupy, pool, before.pinned_pool if keep_pinned else PinnedMemoryPool(), pool.malloc)
+    _original = _original or before
 
 
 def _bind(cupy: Any, pool: Any, pinned_pool: Any, allocator: Any) -> None:
@@ -74,12 +153,17 @@ def _bind(cupy: Any, pool: Any, pinned_pool: Any, allocator: Any) -> None:
         _trim(cupy, old_pinned)
 
 
+def _trim_own(pool: Allocator) -> None:
+    """Return the idle memory of every device, without asking CuPy anything."""
+    for handle in pool._handles().values():
+        lib.cp_pool_trim(handle, ffi.NULL)  # a pool whose context is gone has nothing to return
+    pool._let_go_of_streams()
+
+
 def _trim(cupy: Any, pool: Any) -> None:
     """Only devices that have a context can hold memory, so this neither starts CUDA nor makes a context."""
-    if isinstance(pool, MemoryPool | PinnedMemoryPool):
-        for handle in pool._handles().values():
-            lib.cp_pool_trim(handle, ffi.NULL)  # a pool whose context is gone has nothing to return
-        pool._let_go_of_streams()
+    if isinstance(pool, Allocator):
+        _trim_own(pool)
     elif devices := active_devices():
         current = cupy.cuda.runtime.getDevice()
         for device in devices:

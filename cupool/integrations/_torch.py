@@ -1,0 +1,108 @@
+"""Makes the C interface PyTorch's allocator, and tells the pool what that interface leaves out."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cupool import _watch
+from cupool._capi import library_path
+from cupool._native import check, lib
+from cupool.integrations import IntegrationError
+
+_CALLBACKS = {"set_record_stream_fn": "cupool_torch_record_stream", "set_reset_fn": "cupool_torch_reset"}
+_TOO_LATE = (
+    "it is too late for cupool to serve PyTorch, which has already started CUDA or been given another allocator. "
+    'Call cupool.install(libraries=["torch", ...]) before anything uses torch.cuda, or use `cupool run --libraries`'
+)
+
+
+def _check() -> None:
+    if not torch.version.cuda:
+        raise IntegrationError(f"PyTorch {torch.__version__} was built without CUDA, so it has no allocator to replace")
+    if torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() == "pluggable":
+        raise IntegrationError(_TOO_LATE)
+    _allocator()
+
+
+def _attach() -> None:
+    try:
+        torch.cuda.memory.change_current_allocator(_allocator())
+    except RuntimeError as error:
+        raise IntegrationError(_TOO_LATE) from error
+    _watch_streams(torch.cuda.Stream)
+    _watch_captures(torch.cuda.CUDAGraph)
+
+
+@functools.cache
+def _allocator() -> Any:
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(library_path(), "cupool_torch_alloc", "cupool_torch_free")
+    native, library = allocator.allocator(), ctypes.CDLL(library_path())
+    for setter, function in _CALLBACKS.items():
+        if not hasattr(native, setter):
+            raise IntegrationError(
+                f"the pluggable allocator of PyTorch {torch.__version__} has no {setter}. cupool needs it to heed "
+                "Tensor.record_stream and empty_cache, and will not run without: use another version of PyTorch"
+            )
+        getattr(native, setter)(ctypes.cast(getattr(library, function), ctypes.c_void_p).value)
+    return allocator
+
+
+def _watch_streams(stream_type: Any) -> None:
+    """PyTorch never destroys its own streams, so the pool may ask them at any time. It cannot tell them by handle."""
+    create = stream_type.__new__
+    trusted = {0}
+
+    @functools.wraps(create)
+    def create_and_tell(*arguments: Any, **options: Any) -> Any:
+        stream = create(*arguments, **options)
+        # The id of an external stream is its handle.
+        if (handle := stream.cuda_stream) not in trusted and stream.stream_id != handle:
+            check(lib.cp_lender_trust_stream(handle, stream.device_index))
+            trusted.add(handle)
+        return stream
+
+    stream_type.__new__ = staticmethod(create_and_tell)
+
+
+def _watch_captures(graph_type: Any) -> None:
+    """The allocator's own capture callbacks name no stream, so the methods of the graph are wrapped instead."""
+    closers: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
+    begin = graph_type.capture_begin
+
+    def close(graph: object) -> None:
+        if closer := closers.pop(graph, None):
+            closer()
+
+    @functools.wraps(begin)
+    def announced_begin(graph: object, *arguments: Any, **options: Any) -> Any:
+        stream = torch.cuda.current_stream()
+        if graph in closers or not stream.cuda_stream:
+            return begin(graph, *arguments, **options)  # PyTorch's to refuse
+        for prepare in _watch.before_capture:
+            prepare()
+        check(lib.cp_capture_begin(stream.cuda_stream, stream.device_index))
+        closers[graph] = weakref.finalize(graph, lib.cp_capture_end, stream.cuda_stream)
+        try:
+            return begin(graph, *arguments, **options)
+        except BaseException:
+            close(graph)
+            raise
+
+    def announcing(end: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(end)
+        def announced_end(graph: object, *arguments: Any, **options: Any) -> Any:
+            try:
+                return end(graph, *arguments, **options)
+            finally:
+                close(graph)
+
+        return announced_end
+
+    graph_type.capture_begin = announced_begin
+    for name in ("capture_end", "capture_end_pre", "reset"):
+        if hasattr(graph_type, name):
+            setattr(graph_type, name, announcing(getattr(graph_type, name)))

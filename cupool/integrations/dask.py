@@ -1,0 +1,178 @@
+"""cupool on the workers of a Dask cluster, as a plugin or a preload, and their statistics and traces at the client."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import cupool
+from cupool import _cupy, _install
+from cupool._options import BACKENDS, DEFAULT_SLACK, Size, device_options
+from cupool.integrations import IntegrationError
+
+try:
+    import distributed
+except ImportError as error:
+    raise _install.library_missing("dask", error) from error
+
+__all__ = ["CupoolPlugin", "dask_setup", "gather_stats", "gather_traces"]
+
+_tracers: dict[str, "_Tracer | None"] = {}  # an entry for each worker that is set up; several can share a process
+
+
+class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
+    """Installs cupool on every present and future worker: `client.register_plugin(CupoolPlugin(limit="80%"))`.
+
+    The options are those of `cupool.install`, except that over UCX "auto" means the malloc backend. With `trace`,
+    each worker records for `gather_traces`.
+    """
+
+    name = "cupool"
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        limit: Size | None = None,
+        cache_limit: Size | None = None,
+        slack: float = DEFAULT_SLACK,
+        *,
+        libraries: Iterable[str] = ("cupy",),
+        trace: bool = False,
+    ) -> None:
+        device_options(backend, limit, cache_limit, slack)  # a mistake is reported here, not by each worker
+        self._backend = backend
+        self._options = limit, cache_limit, slack
+        self._libraries = _install.library_names(libraries)
+        self._trace = trace
+
+    def setup(self, worker: Any) -> None:
+        """Dask calls this on each worker."""
+        backend = device_options(self._backend, *self._options).backend  # the worker's environment has its say
+        if backend == "auto" and worker.address.startswith("ucx"):
+            backend = "malloc"
+        cupool.install(backend, *self._options, libraries=self._libraries)
+        if "cupy" in self._libraries:
+            _receive_into_cupy()
+        _tracers[worker.address] = _Tracer(worker.local_directory) if self._trace else None
+
+    def teardown(self, worker: Any) -> None:
+        """Dask calls this when the worker closes, or the plugin is replaced or unregistered."""
+        if tracer := _tracers.pop(worker.address, None):
+            tracer.close()
+        if not _tracers:
+            cupool.uninstall()
+
+
+class _Tracer:
+    """Records to a folder of its own, in parts."""
+
+    def __init__(self, parent: str) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="cupool-", dir=parent))
+        self._parts = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._parts += 1
+        path, recording = self._folder / f"{self._parts}.csv.gz", contextlib.ExitStack()
+        recording.enter_context(cupool.record(path))
+        self._path, self._recording = path, recording
+
+    def take(self) -> bytes:
+        """The next part begins before this one ends, so that no event is in neither."""
+        path, recording = self._path, self._recording
+        self._start()
+        recording.close()
+        content = path.read_bytes()
+        path.unlink()
+        return content
+
+    def close(self) -> None:
+        self._recording.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _receive_into_cupy() -> None:
+    """Dask copies an incoming CuPy chunk to the device with RMM or Numba, which would put it outside the pool."""
+    try:
+        from distributed.protocol.cupy import cuda_deserialize_cupy_ndarray
+    except ImportError:
+        return  # with neither of them, Dask pickles the chunk, and CuPy allocates it
+    import numpy
+
+    cupy = _cupy.module()
+
+    def receive(header: dict[str, Any], frames: list[Any]) -> Any:
+        (frame,) = frames
+        on_device = cupy.asarray(numpy.frombuffer(frame, "u1"))
+        cupy.cuda.get_current_stream().synchronize()  # the task runs in another thread, perhaps on another stream
+        return cuda_deserialize_cupy_ndarray(header, [on_device])
+
+    distributed.protocol.dask_deserialize.register(cupy.ndarray, receive)
+
+
+@click.command()
+@click.option("--cupool-backend", "backend", type=click.Choice(BACKENDS), default="auto")
+@click.option("--cupool-limit", "limit")
+@click.option("--cupool-cache-limit", "cache_limit")
+@click.option("--cupool-slack", "slack", type=float, default=DEFAULT_SLACK)
+@click.option("--cupool-libraries", "libraries", default="cupy")
+@click.option("--cupool-trace", "trace", is_flag=True)
+async def dask_setup(worker: Any, /, **options: Any) -> None:
+    """What `dask worker --preload cupool.integrations.dask` runs."""
+    if not isinstance(worker, distributed.Worker):
+        raise IntegrationError(f"{__name__} is a preload for workers, not for a {type(worker).__name__}")
+    await worker.plugin_add(CupoolPlugin(**options), catch_errors=False)
+
+
+def gather_stats(client: Any) -> dict[str, dict[str, cupool.Stats]]:
+    """Each worker's statistics, by its address and then by the name of each device that it has used."""
+    return _ask_workers(client, _stats)
+
+
+def gather_traces(client: Any, folder: str | os.PathLike[str]) -> dict[str, Path]:
+    """Copy what each worker has recorded since the last call into `folder`, and return the files by worker address.
+
+    Each trace begins with the blocks that were live at its start. No file is overwritten.
+    """
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    _ask_workers(client, _trace, take=False)  # so that no worker gives up its trace to a call that fails
+    traces = _ask_workers(client, _trace, take=True)
+    return {address: _save(Path(folder), address, content) for address, content in traces.items()}
+
+
+def _save(folder: Path, address: str, content: bytes) -> Path:
+    stem, number = re.sub(r"[^\w.]+", "-", address), 1
+    while True:
+        path = folder / f"{stem}.{number}.csv.gz"
+        with contextlib.suppress(FileExistsError), path.open("xb") as file:
+            file.write(content)
+            return path
+        number += 1
+
+
+def _ask_workers(client: Any, question: Callable[..., Any], **details: object) -> dict[str, Any]:
+    if client.asynchronous:
+        raise TypeError("gathering needs a blocking client, not one made with asynchronous=True")
+    return dict(client.run(question, **details))
+
+
+# These two run on the workers.
+
+
+def _stats(dask_worker: Any) -> dict[str, cupool.Stats]:
+    pool = _install.installed()
+    if pool is None:
+        raise IntegrationError(f"cupool is not installed on {dask_worker.address}: register CupoolPlugin() first")
+    return {device.name: device.stats() for device in map(pool.device, pool._handles())}
+
+
+def _trace(dask_worker: Any, take: bool) -> bytes:
+    if not (tracer := _tracers.get(dask_worker.address)):
+        raise IntegrationError(f"{dask_worker.address} is not recording: register CupoolPlugin(trace=True) first")
+    return tracer.take() if take else b""

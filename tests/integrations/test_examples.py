@@ -1,0 +1,37 @@
+"""The examples of the integrations, and the benchmark of sharing."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+from support import ON_GPU, run_python
+
+ROOT = Path(__file__).parents[2]
+SIMULATE = "import os" if ON_GPU else "import cupool.sim; cupool.sim.enable()"
+NEEDS_TORCH = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")]
+
+
+def run_script(path, *arguments):
+    code = f"{SIMULATE}; import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    preload = json.dumps([SIMULATE])
+    return run_python(code, {"DASK_DISTRIBUTED__WORKER__PRELOAD": preload}, args=[ROOT / path, *arguments]).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("share_with_c", "held 64 MiB"),
+        ("share_with_numba", "held 64 MiB"),
+        pytest.param("share_with_torch", "held 1.0 GiB", marks=NEEDS_TORCH),
+        ("dask_cluster", f"Total: {28.0 * 2**20}\ntcp://127.0.0.1"),
+    ],
+)
+def test_example(name, expected):
+    assert expected in run_script(f"examples/{name}.py")
+
+
+@pytest.mark.usefixtures("sim")
+@pytest.mark.parametrize("second", ["numba", "c"])
+def test_one_pool_holds_little_more_than_is_live(second):
+    assert 1 <= float(run_script("bench/sharing.py", "--measure", second, "one")) <= 1.05

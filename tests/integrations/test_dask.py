@@ -33,6 +33,7 @@ def client(tmp_path_factory):
         local_directory=str(tmp_path_factory.mktemp("dask")),
     )
     with cluster, distributed.Client(cluster) as client:
+        client.amm.stop()  # or it drops the copies that the tests count
         yield client
 
 
@@ -51,7 +52,7 @@ def live_bytes(client):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

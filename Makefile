@@ -50,6 +50,13 @@ test-package: $(VENV)/ready-for-tests
 		venv/bin/pytest -q -c ../../pyproject.toml ../../tests/core ../../tests/plan; \
 	done
 
+# For a machine with a GPU. Once the wheels are fetched, the check needs no network.
+gpu-wheels:
+	$(PYTHON) bench/gpu_check.py wheels --cuda $(CUDA)
+
+gpu-check:
+	$(PYTHON) bench/gpu_check.py --cuda $(CUDA)
+
 clean:
 	rm -rf build dist *.egg-info .venv*
 	find cupool -name '*.so' -delete

@@ -22,6 +22,15 @@ cp_status cp_driver_status(const char *call, int result) {
     return cp_fail(status, "%s failed with %s (%d)", call, error_name(result), result);
 }
 
+/* Stands in for an entry point that the driver lacks, so that only what needs it fails. */
+static int unsupported(void) { return CU_UNSUPPORTED; }
+
+/* CUDA 13 declares only this later form, which CUDA 12.0 lacks. */
+static int (*capture_info_v3)(uintptr_t, int *, uint64_t *, void **, const void **, const void **, size_t *);
+static int capture_info(uintptr_t stream, int *status, uint64_t *id, void **graph, const void **nodes, size_t *count) {
+    return capture_info_v3(stream, status, id, graph, nodes, NULL, count);
+}
+
 static cp_status load(void) {
     static const struct {
         const char *symbol;
@@ -35,9 +44,13 @@ static cp_status load(void) {
     if (!library) return cp_fail(CP_NO_DRIVER, "no CUDA driver was found (%s)", dlerror());
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
         void *function = dlsym(library, entries[i].symbol);
-        if (!function) return cp_fail(CP_NO_DRIVER, "the CUDA driver is older than CUDA 12: no %s", entries[i].symbol);
+        if (!function) function = (void *)unsupported;
         memcpy((char *)&cp_cu + entries[i].offset, &function, sizeof function);
     }
+    if ((capture_info_v3 = dlsym(library, "cuStreamGetCaptureInfo_v3"))) cp_cu.StreamGetCaptureInfo = capture_info;
+    int version;
+    if (!cp_cu.DriverGetVersion(&version) && version < 12000)
+        return cp_fail(CP_NO_DRIVER, "the driver is for CUDA %d.%d", version / 1000, version % 1000 / 10);
     found = true;
     return CP_OK;
 }
@@ -85,7 +98,7 @@ cp_status cp_device_describe(int device, cp_device_info *info) {
     if (device < 0 || device >= device_count)
         return cp_fail(CP_BAD_DEVICE, "there is no device %d: the ids are 0 to %d", device, device_count - 1);
     size_t total;
-    CP_TRY(CU(DeviceGetName, info->name, sizeof info->name, device));
+    if (cp_cu.DeviceGetName(info->name, sizeof info->name, device)) strcpy(info->name, "unnamed");
     CP_TRY(CU(DeviceTotalMem, &total, device));
     info->total_bytes = total;
     return CU(DeviceGetAttribute, &info->vmm, CU_ATTRIBUTE_VMM, device);
@@ -127,12 +140,14 @@ static cp_status retain(int device) {
 
 cp_status cp_context_open(int device, uint64_t *id) {
     CP_TRY(retain(device));
-    return CU(CtxGetId, contexts[device], id);
+    int result = cp_cu.CtxGetId(contexts[device], id);
+    return cp_driver_status("cuCtxGetId", result == CU_UNSUPPORTED ? 0 : result);
 }
 
 cp_status cp_context_check(int device, uint64_t id) {
     uint64_t now;
     int result = cp_cu.CtxGetId(contexts[device], &now);
+    if (result == CU_UNSUPPORTED) return CP_OK;
     bool destroyed = result == 201 || result == 709; /* INVALID_CONTEXT, CONTEXT_IS_DESTROYED */
     if (result && !destroyed) return cp_driver_status("cuCtxGetId", result);
     return destroyed || now != id ? CP_CONTEXT_LOST : CP_OK;

@@ -8,9 +8,11 @@ enum { CP_MAX_DEVICES = 64, CP_UNKNOWN_DEVICE = -2 };
 enum {
     CU_OUT_OF_MEMORY = 2,
     CU_NOT_READY = 600,
+    CU_UNSUPPORTED = 801,
     CU_CAPTURE_IMPLICIT = 906,
     CU_STREAM_LEGACY_HANDLE = 1,
     CU_STREAM_PER_THREAD_HANDLE = 2,
+    CU_STREAM_NON_BLOCKING_FLAG = 1,
     CU_CAPTURE_ACTIVE = 1,
     CU_CAPTURE_MODE_RELAXED = 2,
     CU_ATTRIBUTE_VMM = 102,
@@ -70,6 +72,7 @@ typedef struct {
     X(MemUnmap, , (uint64_t, size_t))                                                                                  \
     X(MemSetAccess, , (uint64_t, size_t, const cu_access *, size_t))                                                   \
     X(StreamGetId, , (uintptr_t, uint64_t *))                                                                          \
+    X(StreamGetFlags, , (uintptr_t, unsigned *))                                                                       \
     X(StreamQuery, , (uintptr_t))                                                                                      \
     X(StreamWaitEvent, , (uintptr_t, void *, unsigned))                                                                \
     X(StreamIsCapturing, , (uintptr_t, int *))                                                                         \

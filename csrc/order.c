@@ -212,13 +212,18 @@ static void settle_pending(cp_order *order, uint64_t until) {
 }
 
 static void make_idle(cp_order *order, cp_user *user) {
-    if (user->shelf.count) cp_heap_reshelve(&order->heap, &user->shelf, user->done, &order->idle.shelf, 0);
+    /* A long shelf is not searched again at every miss while its stream makes no progress. */
+    if (!user->shelf.count || (user->shelf.count > 256 && user->idled == user->done && user->done < user->freed))
+        return;
+    user->idled = user->done;
+    cp_heap_reshelve(&order->heap, &user->shelf, user->done, &order->idle.shelf, 0);
 }
 
 void cp_order_poll(cp_order *order, const cp_caller *caller, const cp_user *taker) {
     for (cp_user *user = order->users.all; user; user = user->next) {
         bool supplied = caller && user == caller->stream;
-        if (user != taker && (user->shelf.count || user->blocks)) cp_user_poll(&order->users, user, supplied);
+        bool asked = user != taker || (user->blocking && order->pending); /* it may speak for the legacy stream */
+        if (asked && (user->shelf.count || user->blocks)) cp_user_poll(&order->users, user, supplied);
         if (user == taker && user->kind == CP_FLEETING) cp_user_mark(&order->users, user);
     }
     settle_pending(order, UINT64_MAX);

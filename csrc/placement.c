@@ -70,30 +70,51 @@ static void consider(const cp_space *space, cp_request request, cp_span *span, b
     if (!best->first || here.unmapped < best->unmapped || here.address < best->address) *best = here;
 }
 
-/* The place with the fewest unmapped bytes, and at most `most` of them. */
-static place choose(cp_space *space, cp_request request, int zone, uint64_t most) {
-    cp_shelf *shelves[] = {&space->holes, &space->order.idle.shelf, request.taker ? &request.taker->shelf : NULL};
-    place best = {.unmapped = most};
-    for (int i = 0; i < 3 && shelves[i]; i++) {
-        cp_span *span = cp_shelf_find(shelves[i], zone, 0, 0);
-        for (; span; span = cp_shelf_after(shelves[i], span)) {
-            consider(space, request, span, false, &best);
-            if (!is_hole(space, span)) consider(space, request, span, true, &best);
+/* Weighs the places that include part of `anchor`. */
+static void consider_around(const cp_space *space, cp_request request, cp_span *anchor, place *best) {
+    for (int backwards = 0; backwards < 2; backwards++) {
+        cp_span *span = anchor;
+        for (uint64_t passed = 0; passed < request.size; passed += span->size) {
+            if (!is_hole(space, span) && !is_usable(space, span, request.taker)) break;
+            if (!backwards || !is_hole(space, span)) consider(space, request, span, backwards, best);
+            span = backwards ? span->next : span->previous;
         }
     }
+}
+
+static void consider_shelf(cp_space *space, cp_request request, cp_shelf *shelf, int zone, uint64_t least,
+                           place *best) {
+    for (cp_span *span = cp_shelf_find(shelf, zone, least, 0); span; span = cp_shelf_after(shelf, span))
+        consider_around(space, request, span, best);
+}
+
+/* The place with the fewest unmapped bytes, next to the holes. */
+static place choose(cp_space *space, cp_request request) {
+    place best = {.unmapped = UINT64_MAX};
+    consider_shelf(space, request, &space->holes, cp_zone_of(request.size), 0, &best);
     return best;
 }
 
+/* Finds mapped room in one range or several. Several always include an idle one and one of the taker's, so the shorter
+ * shelf is enough to search. If both are long, runs made only of slivers are left for a wait to merge. */
 static cp_span *gather(cp_space *space, cp_request request, int zone) {
-    place best = choose(space, request, zone, 0);
+    cp_shelf *idle = &space->order.idle.shelf, *own = request.taker ? &request.taker->shelf : idle;
+    cp_shelf *shorter = own->count < idle->count ? own : idle;
+    uint64_t least = own == idle ? request.size : request.size / 8;
+    place best = {0};
+    if (own != idle && shorter->count <= 256) {
+        consider_shelf(space, request, shorter, zone, 0, &best);
+        least = request.size;
+    }
+    consider_shelf(space, request, idle, zone, least, &best);
+    if (own != idle) consider_shelf(space, request, own, zone, least, &best);
     if (!best.first || !cp_heap_reserve(&space->order.heap, 2)) return NULL;
     return cp_heap_take(&space->order.heap, best.first, best.address, request.size);
 }
 
 cp_span *cp_place_cached(cp_space *space, cp_request request) {
     cp_span *block = cp_place_fit(space, request);
-    if (block || !request.taker || !request.taker->shelf.count || !space->order.idle.shelf.count) return block;
-    return gather(space, request, cp_zone_of(request.size));
+    return block ? block : gather(space, request, cp_zone_of(request.size));
 }
 
 /* Finding a chunk to move */
@@ -213,7 +234,7 @@ static cp_status fill(cp_space *space, filling *job, cp_span **span) {
 
 static cp_status place_virtual(cp_space *space, cp_request request, bool tight, cp_span **block) {
     cp_heap *heap = &space->order.heap;
-    place best = choose(space, request, cp_zone_of(request.size), UINT64_MAX);
+    place best = choose(space, request);
     if (!best.first) {
         uint64_t size;
         if (!cp_heap_reserve(heap, 2)) return CP_NO_HOST_MEMORY;
@@ -252,8 +273,7 @@ static cp_status place_new(cp_space *space, cp_request request, bool tight, cp_s
     while (backing->kind == CP_VMM) {
         cp_status status = place_virtual(space, request, tight, block);
         if (!status || status == CP_NO_HOST_MEMORY) return status;
-        bool no_addresses =
-            !choose(space, request, cp_zone_of(request.size), UINT64_MAX).first && !backing->debris.count;
+        bool no_addresses = !choose(space, request).first && !backing->debris.count;
         bool full = status == CP_NO_MEMORY && !no_addresses && !backing->debris.count;
         if (full || !cp_backing_fall_back(backing)) {
             /* A plain chunk needs no addresses of ours, and a limit can leave room for a block but not its pages. */

@@ -123,6 +123,9 @@ static cp_status identify(cp_users *users, cp_stream *stream, cp_caller *caller)
         caller->stream->keeper = stream->keeper;
         stream->keeper = NULL;
     }
+    unsigned flags;
+    if (kind != CP_LEGACY && !caller->capturing && !cp_cu.StreamGetFlags(handle, &flags))
+        caller->stream->blocking = !(flags & CU_STREAM_NON_BLOCKING_FLAG);
     return CP_OK;
 }
 
@@ -173,6 +176,14 @@ static void advance(cp_user *user, uint64_t tick) {
         if (user->marks[i].tick <= user->done) user->marks[i].tick = 0;
 }
 
+/* An event on a blocking stream follows the legacy stream's earlier work. That is the only progress to be seen on the
+ * legacy stream while a blocking one keeps it from looking idle. */
+static void pass(cp_users *users, cp_user *user, uint64_t tick) {
+    cp_user *legacy = user->blocking ? find(users, CP_LEGACY, user->device, CU_STREAM_LEGACY_HANDLE, 0) : NULL;
+    if (legacy) advance(legacy, tick);
+    advance(user, tick);
+}
+
 void cp_user_poll(cp_users *users, cp_user *user, bool supplied) {
     if (user->kind == CP_GRAPH && user->gone) user->done = UINT64_MAX;
     if (user->kind == CP_GRAPH || user->freed <= user->done) return;
@@ -180,7 +191,7 @@ void cp_user_poll(cp_users *users, cp_user *user, bool supplied) {
     cp_captures_hold();
     if (!cp_enter(&scope, user->device)) {
         for (cp_mark *mark = user->marks; mark < user->marks + 2; mark++)
-            if (mark->tick && !cp_cu.EventQuery(mark->event)) advance(user, mark->tick);
+            if (mark->tick && !cp_cu.EventQuery(mark->event)) pass(users, user, mark->tick);
         if (user->freed > user->done && (supplied || user->kind != CP_FLEETING) && cp_stream_is_plain(user->handle)) {
             if (!cp_cu.StreamQuery(user->handle)) advance(user, users->clock);
             /* An event on the legacy stream would be a barrier across all blocking streams. */

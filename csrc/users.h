@@ -40,6 +40,8 @@ typedef struct cp_user {
     cp_shelf shelf;
     cp_mark marks[2]; /* the older one is left to complete, so that a stream that never idles still shows progress */
     void *keeper;
+    bool blocking;
+    uint64_t idled;   /* `done` when the shelf was last searched for ranges that are done */
     atomic_bool gone; /* the graph and its executables were destroyed */
     struct cp_user *next;
 } cp_user;

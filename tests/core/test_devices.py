@@ -1,5 +1,6 @@
 """Several devices, and the choice of backend."""
 
+import subprocess
 import threading
 
 import numpy as np
@@ -30,7 +31,8 @@ def test_using_device_3_touches_no_other():
 def test_rmm_1405_a_free_from_a_new_thread_touches_no_context():
     result = run_python(
         """
-        import threading, cupool, cupool.sim as sim, cupy
+        import subprocess
+import threading, cupool, cupool.sim as sim, cupy
         sim.enable(devices=2)
         pool = cupool.install(cache_limit=0)
         cupy.cuda.Device(1).use()
@@ -166,3 +168,15 @@ def test_managed_memory_can_exceed_the_device_and_be_advised(cupy, sim):
     memory.prefetch(cupy.cuda.Stream.null)
     memory.advise(cupy.cuda.runtime.cudaMemAdviseSetReadMostly, cupy.cuda.Device(0))
     assert sum(count for name, count in sim.calls().items() if "Prefetch" in name or "Advise" in name) == 2
+
+
+@pytest.mark.parametrize(
+    ("version", "outcome"), [(11080, "the driver is for CUDA 11.8"), (12000, "CUDA driver did not start")]
+)
+def test_an_old_or_incomplete_driver_gets_a_clear_error(tmp_path, version, outcome):
+    source = f"int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=source, text=True, check=True)
+    code = "import cupool; cupool.MemoryPool().device(0)"
+    error = run_python(code, {"LD_LIBRARY_PATH": tmp_path}, check=False).stderr.splitlines()[-1]
+    assert "DriverError" in error and outcome in error and "CUDA 12 or later" in error

@@ -218,3 +218,18 @@ def test_record_stream_refuses_what_is_not_its_own(cupy, make_pool):
     with pytest.raises(TypeError, match="stream"):
         pool.record_stream(block, "fast")
     pool.record_stream(pool.malloc(0), stream())
+
+
+def test_blocks_dropped_outside_a_blocking_stream_that_never_idles_do_not_pile_up(cupy, sim, make_pool):
+    pool, busy = make_pool(), cupy.cuda.Stream()
+    kept, reads = allocate(pool, K), []
+    for value in range(40):
+        block = allocate(pool, 8 * M, busy, value=value)
+        reads.append(Read(block))  # on the legacy stream, which is current at the free
+        del block
+        if value % 4 == 3:
+            sim.drain()
+        write(kept, 1, busy), write(kept, 1)
+    sim.drain()
+    assert [read.values() for read in reads] == [{value} for value in range(40)]
+    assert pool.total_bytes() <= 10 * 8 * M and sim.waits() == 0

@@ -1,5 +1,6 @@
 /* No method wins everywhere, so they take turns: greedy passes in several orders first, and then many short runs of
- * the complete search, each in a newly shuffled order. A part too large for that search lends it only its core. */
+ * the complete search, each in a newly shuffled order. A part too large for that search lends it only its core, and
+ * spends more time on greedy passes that learn where the plan grows too high. */
 #include "improve.h"
 
 #include <math.h>
@@ -89,6 +90,41 @@ static void pack_greedily(Turn *turn, const int32_t *order, bool bottom_up) {
                            : first_fit_pack(turn->fit, order, turn->offset));
 }
 
+/* Pack bottom-up, preferring the items that cover the most weight. A section weighs more the fuller it is, and the more
+ * it has overflowed in earlier passes, so those sections are left the fewest gaps. */
+static void pack_by_weight(Turn *turn) {
+    Job *job = turn->job;
+    const Problem *problem = &turn->part->problem;
+    float *pressure = turn->part->blame + 2 * (int64_t)problem->sections;
+    if (!turn->skyline) turn->skyline = skyline_new(job, problem);
+    Scratch *mark = job->scratch;
+    double *sum = TAKE(job, double, problem->sections + 1), *excess = TAKE(job, double, problem->sections + 1);
+    for (int32_t s = 0; s < problem->sections; s++)
+        sum[s + 1] = sum[s] + 1e-6 + pow((double)turn->ranking.load[s] / (double)turn->enough, 8) * exp(pressure[s]);
+    double by_size = 1e-3 + 0.3 * pow(job_fraction(job), 4);
+    for (int32_t i = 0; i < problem->count; i++) {
+        double covered = fmax(sum[problem->items[i].end] - sum[problem->items[i].first], 1e-6);
+        turn->ranking.key[i] = -(int64_t)((log(covered) + by_size * turn->ranking.logs[i][1]) * 0x1p20);
+    }
+    sort_by(job, turn->ranking.order, problem->count, turn->ranking.key);
+    int64_t height = skyline_pack(turn->skyline, turn->ranking.order, turn->offset);
+
+    for (int32_t i = 0; height != NO_PLAN && i < problem->count; i++) {
+        const Item *item = &problem->items[i];
+        int64_t over = item->size - MAX(turn->enough - turn->offset[i], 0);
+        if (over > 0) excess[item->first] += (double)over, excess[item->end] -= (double)over;
+    }
+    double most = 1, rate = 0.5 + 2.5 * job_fraction(job);
+    for (int32_t s = 0; s < problem->sections; s++) excess[s + 1] += excess[s], most = fmax(most, excess[s]);
+    for (int32_t s = 0; s < problem->sections; s++) pressure[s] = (float)(0.95 * pressure[s] + rate * excess[s] / most);
+    job_release(job, mark);
+    job->work += 10 * (int64_t)problem->count;
+    if (job_below(job, 4))
+        offer(turn, height);
+    else
+        settle(turn, height);
+}
+
 /* Mostly short runs, with a rare long one, so that small problems are in the end searched in full. */
 static int64_t patience(Job *job) { return (int64_t)FAILURES << __builtin_ctz(job_below(job, 1 << 30) | 1 << 28) / 2; }
 
@@ -172,9 +208,10 @@ static void search_core(Turn *turn, bool at_goal) {
 
 /* Until the work reaches `until`, run whichever method has had least of its share. */
 static void take_turns(Turn *turn, int64_t until) {
-    enum { AT_GOAL, BELOW_BEST, GREEDY, METHODS };
+    enum { WEIGHTED, AT_GOAL, BELOW_BEST, GREEDY, METHODS };
     Job *job = turn->job;
     Exact *exact = exact_suits(&turn->part->problem) ? exact_new(job, &turn->part->problem) : NULL;
+    const int price[METHODS] = {exact ? 16 : 1, 2, 2, 8};
     int64_t spent[METHODS] = {0};
     for (int round = 0; (job->work < until || round < METHODS) && !finished(turn); round++) {
         int method = 0;
@@ -182,13 +219,15 @@ static void take_turns(Turn *turn, int64_t until) {
             if (spent[other] < spent[method]) method = other;
         int64_t before = job->work;
         bool whole = exact && (turn->part->problem.count < FEW_ITEMS || job_below(job, 2));
-        if (method == GREEDY)
+        if (method == WEIGHTED)
+            pack_by_weight(turn);
+        else if (method == GREEDY)
             pack_greedily(turn, shuffle(&turn->ranking), job_below(job, 4));
         else if (whole)
             search_whole(turn, exact, method == AT_GOAL);
         else
             search_core(turn, method == AT_GOAL);
-        spent[method] += (job->work - before + 1) * (method == GREEDY ? 4 : 1);
+        spent[method] += (job->work - before + 1) * price[method];
     }
 }
 
@@ -199,11 +238,12 @@ void improve(Job *job, Part *part, int64_t enough) {
     turn.ranking = ranking_new(job, problem);
     turn.fit = first_fit_new(job, problem);
     if (part->turns == 0) {
-        for (int pass = 0; pass < 2 * TASTE_COUNT && !finished(&turn); pass++)
+        int64_t until = job->work + 3 * (int64_t)LONGEST_TURN;
+        for (int pass = 0; pass < 2 * TASTE_COUNT && (pass < 2 || job->work < until) && !finished(&turn); pass++)
             pack_greedily(&turn, rank(&turn.ranking, &TASTES[pass % TASTE_COUNT], 0), pass % 2 == 0);
     } else {
         int64_t length = (int64_t)FIRST_TURN << MIN(part->turns, 16);
-        take_turns(&turn, job->work + MAX(MIN(length, LONGEST_TURN), 2000 * (int64_t)problem->count));
+        take_turns(&turn, job->work + MAX(MIN(length, LONGEST_TURN), 4000 * (int64_t)problem->count));
     }
     part->turns++;
     job_release(job, mark);

@@ -3,13 +3,15 @@
 
 #include "packers.h"
 
+enum { WEIGHTS = 3 };
+
 typedef struct {
     Problem problem;
     int64_t base;    /* of the part in the arena; all else is relative to it */
     int64_t *offset; /* the best plan so far */
     int64_t height;  /* of that plan */
     int64_t bound;   /* no lower plan can be found */
-    float *blame;    /* two weights a section, kept from turn to turn */
+    float *blame;    /* WEIGHTS for each section, kept from turn to turn */
     int32_t turns;
     int64_t rival, unit; /* for reports of progress: the top of the other parts, and the bytes in a unit */
 } Part;

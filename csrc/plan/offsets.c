@@ -56,14 +56,14 @@ static void add_part(Layout *layout, Slice slice, int32_t end, float *blame) {
     layout->parts[layout->part_count++] = (Part){.problem = {items, count, end - first},
                                                  .base = slice.base,
                                                  .offset = layout->offset + slice.from,
-                                                 .blame = blame + 2 * (int64_t)first};
+                                                 .blame = blame + WEIGHTS * (int64_t)first};
 }
 
 /* Cut wherever no item is alive on both sides, peel, and cut again. Deep nests are left whole, to keep this linear. */
 static void split(Job *job, Layout *layout) {
     const Item *items = layout->problem.items;
     int32_t count = layout->problem.count, depth = 0;
-    float *blame = TAKE(job, float, 2 * (int64_t)layout->problem.sections);
+    float *blame = TAKE(job, float, WEIGHTS *(int64_t)layout->problem.sections);
     layout->parts = TAKE(job, Part, count);
     Slice *stack = TAKE(job, Slice, count + 1);
     int64_t budget = 8 * (int64_t)count + (1 << 22);

@@ -87,8 +87,8 @@ def command(
 
     reading = time.monotonic()
     rows, table, warnings = read_table(file, alignment)
-    # Checking and writing the plan take about as long as reading its rows did.
-    reserve = min(time.monotonic() - reading, _MOST_SECONDS_A_ROW * len(rows)) * (2 if save else 1)
+    # Checking and writing the plan take a little longer than reading its rows did.
+    reserve = min(time.monotonic() - reading, _MOST_SECONDS_A_ROW * len(rows)) * (2.5 if save else 1.25)
     for warning in warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     with _interruption() as interrupted:

@@ -107,8 +107,13 @@ class Table:
     def from_buffers(cls, buffers: Iterable[Buffer | tuple[Any, ...]]) -> "Table":
         if isinstance(buffers, Sized):
             check_count(len(buffers))
-        rows = [_as_buffer(row) for row in islice(buffers, MAX_BUFFERS + 1)]
+        rows: list[Any] = list(islice(buffers, MAX_BUFFERS + 1))
         check_count(len(rows))
+        kinds = set(map(type, rows))
+        if kinds == {tuple} and set(map(len, rows)) in ({4}, {5}):
+            names, *columns = (list(map(operator.itemgetter(at), rows)) for at in range(len(rows[0])))
+            return cls.from_columns(names, [*columns, [1] * len(rows)][:4])
+        rows = rows if kinds == {Buffer} else [_as_buffer(row) for row in rows]
         names, *columns = (list(map(operator.attrgetter(title), rows)) for title in Buffer.__dataclass_fields__)
         return cls.from_columns(names, columns)
 

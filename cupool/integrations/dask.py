@@ -17,6 +17,7 @@ from cupool._options import BACKENDS, DEFAULT_SLACK, Size, device_options
 from cupool.integrations import IntegrationError
 
 try:
+    import dask
     import distributed
 except ImportError as error:
     raise _install.library_missing("dask", error) from error
@@ -117,16 +118,19 @@ def _receive_into_cupy() -> None:
 
 
 @click.command()
-@click.option("--cupool-backend", "backend", type=click.Choice(BACKENDS), default="auto")
+@click.option("--cupool-backend", "backend", type=click.Choice(BACKENDS))
 @click.option("--cupool-limit", "limit")
 @click.option("--cupool-cache-limit", "cache_limit")
-@click.option("--cupool-slack", "slack", type=float, default=DEFAULT_SLACK)
-@click.option("--cupool-libraries", "libraries", default="cupy")
-@click.option("--cupool-trace", "trace", is_flag=True)
-async def dask_setup(worker: Any, /, **options: Any) -> None:
-    """What `dask worker --preload cupool.integrations.dask` runs."""
+@click.option("--cupool-slack", "slack", type=float)
+@click.option("--cupool-libraries", "libraries")
+@click.option("--cupool-trace", "trace", flag_value=True, default=None)
+@click.option("--create-cuda-context", is_flag=True, expose_value=False)  # Dask-CUDA gives it to every preload
+async def dask_setup(worker: Any, /, **given: Any) -> None:
+    """What `dask worker --preload cupool.integrations.dask` runs. Dask's configuration has the defaults."""
     if not isinstance(worker, distributed.Worker):
         raise IntegrationError(f"{__name__} is a preload for workers, not for a {type(worker).__name__}")
+    options = {name.replace("-", "_"): value for name, value in dask.config.get("cupool", {}).items()}
+    options |= {name: value for name, value in given.items() if value is not None}
     await worker.plugin_add(CupoolPlugin(**options), catch_errors=False)
 
 

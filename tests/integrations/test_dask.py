@@ -129,9 +129,11 @@ def test_the_preload_takes_options_and_unregistering_uninstalls(client, workers,
 
     options = f"--no-nanny --nthreads 1 --host {LOCAL} --no-dashboard --dashboard-address {LOCAL}:0".split()
     preloads = ["--preload", SIMULATE, "--preload", "cupool.integrations.dask"]
-    ours = ["--cupool-backend", "malloc", "--cupool-limit", "32MiB", "--cupool-libraries", "cupy,numba"]
+    ours = ["--cupool-backend", "malloc", "--cupool-libraries", "cupy,numba", "--create-cuda-context"]  # Dask-CUDA's
+    configured = {"BACKEND": "vmm", "LIMIT": "32MiB", "CACHE_LIMIT": "0", "TRACE": "True"}
+    environment = os.environ | {f"DASK_CUPOOL__{name}": value for name, value in configured.items()}
     command = [sys.executable, "-m", "dask", "worker", client.scheduler.address, *options, *preloads, *ours]
-    with subprocess.Popen([*command, "--local-directory", tmp_path]) as process:
+    with subprocess.Popen([*command, "--local-directory", tmp_path], env=environment) as process:
         try:
             eventually(lambda: process.poll() is not None or len(client.nthreads()) == 3)
             (added,) = set(client.nthreads()) - set(workers)
@@ -144,6 +146,7 @@ def test_the_preload_takes_options_and_unregistering_uninstalls(client, workers,
                 return pool.backend, pool.get_limit(), pool.used_bytes() / array.nbytes
 
             assert on(client, added, describe).result() == ("malloc", 32 * MIB, 1)
+            assert len(list(tmp_path.rglob("*.csv.gz"))) == 1
         finally:
             process.terminate()
 

@@ -1,14 +1,15 @@
 """A job that alternates between CuPy and a second library: the memory held with one pool, and with one each.
 
-python bench/sharing.py [--seed 0]
+python bench/sharing.py [--jobs 5]
 
-It runs on the simulator, with streams that stay busy until somebody waits. Each figure is the most that the device
-ever held, divided by the most that was ever live, and comes from a process of its own.
+It runs on the simulator, with streams that stay busy until somebody waits. A job's figure is the most that the device
+ever held, divided by the most that was ever live. The table has the mean over the jobs, and the worst.
 """
 
 import argparse
 import ctypes
 import random
+import statistics
 import subprocess
 import sys
 import types
@@ -71,23 +72,28 @@ def measure(second, setup, seed):
             return cuda.device_array(size, "u1")
     else:
         other = pytorch_storage()
-    live = job([lambda size: cupy.empty(size, "u1"), other], seed)
+    live = job([lambda size: cupy.empty(size, "u1"), other], int(seed))
     return sim.peak_bytes() / live
+
+
+def cell(second, setup, jobs):
+    """Each job has a process of its own, because Numba's allocator is chosen once."""
+    command = [sys.executable, __file__, "--measure", second, setup]
+    figures = [float(subprocess.check_output([*command, str(seed)])) for seed in range(jobs)]
+    return f"{statistics.mean(figures):.3f} ({max(figures):.3f})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--measure", nargs=2, metavar=("SECOND", "SETUP"), help="print one figure")
+    parser.add_argument("--jobs", type=int, default=5, help="how many random jobs to run")
+    parser.add_argument("--measure", nargs=3, metavar=("SECOND", "SETUP", "SEED"), help="print one figure")
     options = parser.parse_args()
     if options.measure:
-        print(f"{measure(*options.measure, options.seed):.3f}")
+        print(f"{measure(*options.measure):.3f}")
         return
     print(f"| CuPy and | {' | '.join(SETUPS.values())} |\n|---|{'---:|' * len(SETUPS)}")
     for second, title in SECONDS.items():
-        command = [sys.executable, __file__, "--seed", str(options.seed), "--measure", second]
-        figures = [subprocess.check_output([*command, setup], text=True).strip() for setup in SETUPS]
-        print(f"| {title} | {' | '.join(figures)} |")
+        print(f"| {title} | {' | '.join(cell(second, setup, options.jobs) for setup in SETUPS)} |")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from cupool._native import active_devices, check, ffi, lib
 from cupool._options import DEFAULT_SLACK, Size
 from cupool._pool import MemoryPool
 
-# The module to import first, and the adapter, which has `_check()` and `_attach()`.
+# The module to import first, and the adapter, which has `_check()` and `_attach()`. Both may be repeated.
 _ADAPTERS = {"torch": ("torch", "cupool.integrations._torch"), "numba": ("numba.cuda", "cupool.integrations.numba")}
 LIBRARIES = ("cupy", *_ADAPTERS)
 
@@ -37,8 +37,8 @@ _lock = threading.RLock()
 _installed: MemoryPool | None = None
 _original: _Original | None = None
 _ipc_pool: MemoryPool | None = None
-_attached: set[str] = set()  # these libraries cannot change their allocator again
-_latest: MemoryPool | None = None  # the pool that they use, even after uninstall
+_latest: MemoryPool | None = None  # the installed pool, or the one that is kept after uninstall
+_keep_latest = False  # a library uses it that cannot change its allocator again
 
 
 def install(
@@ -55,15 +55,15 @@ def install(
     Numba must not have used the GPU yet. Libraries from earlier calls follow, and arrays that exist stay valid.
     Calling it again with the same options returns the same pool.
     """
-    global _installed, _latest
+    global _installed, _latest, _keep_latest
     names = library_names(libraries)
     pool = MemoryPool(backend, limit, cache_limit, slack)
     check(lib.cp_driver_find())
-    adapters = {name: _adapter(name) for name in names if name in _ADAPTERS}
+    adapters = [_adapter(name) for name in names if name in _ADAPTERS]
     cupy: Any = _cupy.module() if "cupy" in names or _original else None
     with _lock:
-        for name in adapters.keys() - _attached:
-            adapters[name]._check()
+        for adapter in adapters:
+            adapter._check()
         previous = _latest
         if previous is not None and previous._options == pool._options and not _is_lost(previous):
             pool = previous
@@ -72,9 +72,9 @@ def install(
             _attach_cupy(cupy, pool)
         _capi.lend_from(pool, installed=True)
         _installed = _latest = pool
-        for name in adapters.keys() - _attached:
-            adapters[name]._attach()
-            _attached.add(name)
+        for adapter in adapters:
+            adapter._attach()
+            _keep_latest = True
         if previous is not None and previous not in (pool, trimmed):
             _trim_own(previous)
     return pool
@@ -92,7 +92,7 @@ def uninstall() -> None:
         elif _installed is not None:
             _trim_own(_installed)
         _installed = _original = _ipc_pool = None
-        _latest = _latest if _attached else None
+        _latest = _latest if _keep_latest else None
         _capi.lend_from(_latest, installed=False)
 
 
@@ -100,10 +100,11 @@ def installed() -> MemoryPool | None:
     return _installed
 
 
-def pool_for(library: str) -> MemoryPool:
-    """For a library that chose cupool by itself: the pool to use, which is installed now if there is none."""
+def shared_pool() -> MemoryPool:
+    """The pool of PyTorch and Numba. Numba can choose cupool by itself, so it is installed now if there is none."""
+    global _keep_latest
     with _lock:
-        _attached.add(library)
+        _keep_latest = True
         return install(libraries=()) if _latest is None else _latest
 
 

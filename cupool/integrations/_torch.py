@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cupool import _watch
+from cupool import _install, _watch
 from cupool._capi import library_path
 from cupool._native import check, lib
 from cupool.integrations import IntegrationError
@@ -18,21 +18,26 @@ _TOO_LATE = (
     "it is too late for cupool to serve PyTorch, which has already started CUDA or been given another allocator. "
     'Call cupool.install(libraries=["torch", ...]) before anything uses torch.cuda, or use `cupool run --libraries`'
 )
+_attached = False
 
 
 def _check() -> None:
     if not torch.version.cuda:
         raise IntegrationError(f"PyTorch {torch.__version__} was built without CUDA, so it has no allocator to replace")
-    if torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() == "pluggable":
+    if not _attached and (torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() == "pluggable"):
         raise IntegrationError(_TOO_LATE)
     _allocator()
 
 
 def _attach() -> None:
+    global _attached
+    if _attached:
+        return
     try:
         torch.cuda.memory.change_current_allocator(_allocator())
     except RuntimeError as error:
         raise IntegrationError(_TOO_LATE) from error
+    _attached = True
     _watch_streams(torch.cuda.Stream)
     _watch_captures(torch.cuda.CUDAGraph)
 
@@ -48,7 +53,17 @@ def _allocator() -> Any:
                 "Tensor.record_stream and empty_cache, and will not run without: use another version of PyTorch"
             )
         getattr(native, setter)(ctypes.cast(getattr(library, function), ctypes.c_void_p).value)
+    native.set_memory_fraction_fn(ctypes.cast(_fraction_callback, ctypes.c_void_p).value)
     return allocator
+
+
+def _set_memory_fraction(fraction: float, device: int) -> None:
+    """Without this, PyTorch would accept a cap and ignore it. To PyTorch 0 means nothing, and to the pool no limit."""
+    pool = _install.shared_pool().device(device)
+    pool.set_limit(max(1, fraction * pool._survey().device_total_bytes))
+
+
+_fraction_callback = ctypes.CFUNCTYPE(None, ctypes.c_double, ctypes.c_int)(_set_memory_fraction)
 
 
 def _watch_streams(stream_type: Any) -> None:

@@ -46,7 +46,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def memalloc(self, size: int) -> Any:
         """Numba names no stream, so the block is idle on all of them, and after its free it waits for all."""
-        _install.pool_for("numba")
+        _install.shared_pool()
         device, site, result = self.context.device.id, _site_of_caller(), ffi.new("uint64_t *")
         if (status := lib.cp_lend_unseen(size, device, site, result)) == lib.CP_NO_MEMORY:
             gc.collect()
@@ -85,7 +85,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def get_memory_info(self) -> Any:
         """What the pool has cached counts as free, and its limit as the total."""
-        pool = _install.pool_for("numba").device(self.context.device.id)
+        pool = _install.shared_pool().device(self.context.device.id)
         free, total = driver.driver.cuMemGetInfo()
         free += pool.free_bytes()
         if limit := pool.get_limit():

@@ -34,4 +34,4 @@ def test_example(name, expected):
 @pytest.mark.usefixtures("sim")
 @pytest.mark.parametrize("second", ["numba", "c"])
 def test_one_pool_holds_little_more_than_is_live(second):
-    assert 1 <= float(run_script("bench/sharing.py", "--measure", second, "one")) <= 1.05
+    assert 1 <= float(run_script("bench/sharing.py", "--measure", second, "one", 0)) <= 1.05

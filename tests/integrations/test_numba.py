@@ -1,5 +1,7 @@
 """The real numba-cuda on the simulator. Its memory manager is chosen once, so each test has a process of its own."""
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -29,6 +31,8 @@ def test_numba_and_cupy_share_the_pool(tmp_path):
     run(
         """
         import cupy
+        cupool.install(libraries=["cupy", "numba"])
+        cuda.set_memory_manager(cuda.cudadrv.driver.NumbaCUDAMemoryManager)  # importing cuDF replaces it like this
         pool = cupool.install(libraries=["cupy", "numba"])
 
         # Arrays go there and back, and each library reuses what the other has freed.
@@ -142,6 +146,17 @@ def test_close_gives_an_error_and_not_dead_pointers():
         cupool.install()
         assert np.array_equal(cuda.to_device(host).copy_to_host(), cupy.asarray(host).get())
     """)
+
+
+def test_cupool_run_serves_both(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(
+        "import cupy\nfrom numba import cuda\n"
+        "array = cuda.device_array(2**23, 'u1')\nprint(cupy.get_default_memory_pool().used_bytes())"
+    )
+    command = [sys.executable, "-m", "cupool", "run", "--simulate", "1GiB", "--libraries", "cupy,numba", program]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.startswith(f"{2**23}\n") and "program.py:3" in result.stdout + result.stderr
 
 
 def test_installing_too_late_says_so():

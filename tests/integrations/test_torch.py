@@ -48,6 +48,8 @@ def test_pytorch_and_cupy_share_the_pool():
         cupool.uninstall()
         tensor = empty(MIB)
         assert pool.used_bytes() == MIB
+        torch.cuda.set_per_process_memory_fraction(0.25)
+        assert pool.get_limit() == torch.cuda.get_device_properties(0).total_memory // 4
     """)
 
 

@@ -35,7 +35,7 @@ struct cp_recorder {
     cp_row *filling;
     size_t filled, pool_count;
     uint64_t failures;
-    bool stopping;
+    bool stopping, used;
     /* The thread's. */
     cp_row *writing;
     cp_writer *writer;
@@ -101,6 +101,9 @@ static void append(cp_recorder *recorder, const cp_event *event, bool earlier) {
         state->held = event->held_bytes;
         state->blocks += (event->action == CP_ALLOCATED) - (event->action == CP_FREED);
     }
+    /* Said at once: a process that is killed before its peaks are written is missed only if it had used the GPU. */
+    if (!recorder->used && recorder->usage) dprintf(recorder->options.usage, "%d\tused\n", getpid());
+    recorder->used = true;
     if (!thread_id) thread_id = (uint32_t)syscall(SYS_gettid);
     recorder->failures += event->action == CP_FAILED;
     recorder->filling[recorder->filled++] = (cp_row){

@@ -4,7 +4,6 @@ import sys
 import threading
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NoReturn
 
 from cupool._run._settings import Settings
 from cupool.trace import _sites
@@ -14,13 +13,11 @@ from cupool.trace._text import printable
 class DryRun:
     def __init__(self, settings: Settings, note: Callable[..., None]) -> None:
         self._settings, self._note = settings, note
-        self._started = False
+        self._started = self._has_read = False
         self._unserved: tuple[type[BaseException], ...] = ()
         self._seen: set[str] = set()
-        # How the program ends is not visible from an atexit handler.
         self._show_exception, sys.excepthook = sys.excepthook, self._on_exception
         self._show_thread_exception, threading.excepthook = threading.excepthook, self._on_thread_exception
-        self._exit, sys.exit = sys.exit, self._on_exit
 
     def start(self) -> None:
         if self._started:
@@ -37,16 +34,17 @@ class DryRun:
         # Noted as it is raised, because the program may catch it and carry on along another path.
         def create_and_note(error: sim.NotSimulatedError, call: str) -> None:
             create(error, call)
-            if call not in self._seen:
+            # show_config only prints each library's version, or why it has none.
+            if call not in self._seen and not call.startswith("show_config"):
                 self._seen.add(call)
                 self._note("unserved", call, _sites.current())
 
         sim.NotSimulatedError.__init__ = create_and_note  # type: ignore[assignment, method-assign]
 
     def _on_read(self, size: int) -> None:
-        if "" in self._seen:
+        if self._has_read:
             return
-        self._seen.add("")
+        self._has_read = True
         site = _sites.current()
         self._note("read", site)
         # Said at once, since a loop that waits for a value may now never end.
@@ -55,10 +53,11 @@ class DryRun:
     def ended_early(self, cause: str) -> None:
         self._note("early", cause)
 
-    def _on_exit(self, status: Any = None, /) -> NoReturn:
-        if status not in (None, 0):
-            self.ended_early(f"exit status {status if isinstance(status, int) else 1}")
-        self._exit(status)
+    def device_peaks(self) -> list[int]:
+        """As the simulator saw them, which includes what the program allocated past cupool."""
+        from cupool import sim
+
+        return [sim.peak_bytes(device) for device in range(self._settings.devices)] if sim.enabled() else []
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         self.ended_early(kind.__name__)
@@ -66,6 +65,8 @@ class DryRun:
             print(f"cupool: the dry run stops here: {error}", file=sys.stderr)
         else:
             self._show_exception(kind, error, trace)
+            if self._has_read and isinstance(error, Exception):
+                print("cupool: the zeros that the dry run read may be the cause of this error", file=sys.stderr)
 
     def _on_thread_exception(self, failure: threading.ExceptHookArgs) -> None:
         if failure.exc_type is not SystemExit:

@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import json
 import linecache
-import os
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 
 from cupool._errors import CupoolError
-from cupool._run._launch import BOOT
-from cupool._run._outcome import Outcome, Usage, work_out
+from cupool._run._outcome import Estimate, Outcome, Usage, work_out
 from cupool._run._settings import Settings
 from cupool._sizes import format_bytes
 from cupool.trace._format import split_site
@@ -26,40 +24,49 @@ ESTIMATE_NOTE = (
 _CHILDREN_SHOWN = 8
 
 
-def finish(settings: Settings) -> None:
-    """Called as the program exits. It may have broken any module by then, so a fresh interpreter does the work."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    path = os.pathsep.join(part for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part != BOOT)
-    command = [sys.executable, "-P", "-m", __name__, json.dumps(dataclasses.asdict(settings))]
-    with contextlib.suppress(KeyboardInterrupt):
-        subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, stdin=subprocess.DEVNULL, check=False)
-
-
 def _report(settings: Settings) -> None:
     outcome = work_out(settings)
-    trace, outcome.main.trace = outcome.main.trace, outcome.main.trace and settings.trace
+    processes = [outcome.main, *outcome.children]
+    # Of equals, the first process; but a killed child, whose peak is unknown, before one that allocated nothing.
+    largest = max(processes, key=lambda usage: (usage.peak_live_bytes, not usage.finished))
+    trace = largest.trace
+    if settings.scratch:
+        for usage in processes:
+            usage.trace = None
     if settings.as_json:
         print(json.dumps(_as_json(outcome)), flush=True)
     else:
-        print("\n".join(_lines(outcome)).replace(f" {settings.folder}/", " "), file=sys.stderr)
-    if settings.html and trace:
-        try:
-            _write_page(trace, Path(settings.html), settings)
-        except CupoolError as error:
-            print(f"cupool: no page was written: {error}", file=sys.stderr)
+        _say("\n".join(_lines(outcome)), settings)
+    if not settings.html:
+        return
+    notes = [ESTIMATE_NOTE, f"The {_verdict(outcome.estimate)}"] if outcome.estimate else []
+    if outcome.children:
+        which = "the first process" if largest is outcome.main else f"child process {largest.pid}"
+        notes.append(f"This page shows {which}, which had the highest peak of {len(processes)} processes.")
+    try:
+        _write_page(trace, Path(settings.html), settings, notes)
+    except CupoolError as error:
+        _say(f"cupool: no page was written: {error}", settings)
+    else:
+        _say(f"cupool: wrote {printable(settings.html)}", settings)
 
 
-def _write_page(trace: str, page: Path, settings: Settings) -> None:
+def _shortened(text: str, settings: Settings) -> str:
+    return text.replace(f" {printable(settings.folder)}/", " ")
+
+
+def _say(text: str, settings: Settings) -> None:
+    print(_shortened(text, settings), file=sys.stderr)
+
+
+def _write_page(trace: str | None, page: Path, settings: Settings, notes: list[str]) -> None:
     from cupool.trace import _files, _page, _read, _summarise
 
-    if not Path(trace).is_file():
-        raise CupoolError(f"{trace} cannot be read back")
+    if not trace or not Path(trace).is_file():
+        raise CupoolError("the trace cannot be read back")
     summary = _summarise.summarise(_read.open_log(trace)).relative_to(settings.folder)
     summary = dataclasses.replace(summary, file=settings.title)
-    _files.write_whole(page, _page.render(summary, "" if settings.simulate is None else ESTIMATE_NOTE).encode())
-    print(f"cupool: wrote {page}".replace(f" {settings.folder}/", " "), file=sys.stderr)
+    _files.write_whole(page, _page.render(summary, [_shortened(note, settings) for note in notes]).encode())
 
 
 def _as_json(outcome: Outcome) -> dict[str, object]:
@@ -76,16 +83,19 @@ def _as_json(outcome: Outcome) -> dict[str, object]:
 def _lines(outcome: Outcome) -> list[str]:
     estimate = outcome.estimate
     peak = "estimated peak" if estimate else "peak"
-    lines = _usage_lines("cupool:", peak, outcome.main, rows=10)
+    lines = _usage_lines("cupool: first process:" if outcome.children else "cupool:", peak, outcome.main, rows=10)
     children = sorted(outcome.children, key=lambda child: -child.peak_live_bytes)
     for child in children[:_CHILDREN_SHOWN]:
         lines += _usage_lines(f"cupool: child process {child.pid}:", peak, child, rows=3)
     if len(children) > _CHILDREN_SHOWN:
         lines.append(f"cupool: and {len(children) - _CHILDREN_SHOWN} more with less; --json lists all")
     if estimate:
-        verdict = f"{estimate.verdict}: {printable(estimate.reason)}"
-        lines += [f"cupool: verdict for {format_bytes(estimate.capacity_bytes)}: {verdict}", f"  {ESTIMATE_NOTE}"]
+        lines += [f"cupool: {_verdict(estimate)}", f"  {ESTIMATE_NOTE}"]
     return lines
+
+
+def _verdict(estimate: Estimate) -> str:
+    return f"verdict for {format_bytes(estimate.capacity_bytes)}: {estimate.verdict}: {printable(estimate.reason)}"
 
 
 def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
@@ -102,8 +112,10 @@ def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
     if usage.sites_at_peak:
         lines.append("  The lines that held most at the peak:")
         lines += site_lines(usage.sites_at_peak, usage.peak_live_bytes, rows, _source)
+    if usage.other_allocator:
+        lines.append("  The program set an allocator of its own. What that allocated past cupool is not counted here.")
     if usage.trace:
-        lines.append(f"  Trace: {usage.trace}")
+        lines.append(f"  Trace: {printable(usage.trace)}")
     return lines
 
 
@@ -113,5 +125,8 @@ def _source(site: str) -> str:
 
 
 if __name__ == "__main__":
+    _settings = Settings(**json.loads(sys.argv[1]))
     with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
-        _report(Settings(**json.loads(sys.argv[1])))
+        _report(_settings)
+    if _settings.scratch:
+        shutil.rmtree(_settings.scratch, ignore_errors=True)

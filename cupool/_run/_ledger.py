@@ -1,7 +1,7 @@
 """The file in which the processes of a run leave their figures.
 
 It lives in the first process's memory, and the others reach it through /proc, so a killed run leaves nothing behind.
-A line is a process id, a kind and its fields, with tabs between. csrc/record/usage.c writes some of the kinds.
+A line is a process id, a kind and its fields, with tabs between. csrc/record writes some of the kinds.
 """
 
 import contextlib
@@ -13,13 +13,8 @@ from cupool.trace._text import printable
 _NAME = "cupool-run"
 
 
-def scratch_path(descriptor: int) -> str:
-    """How other processes open one of this one's files."""
-    return f"/proc/{os.getpid()}/fd/{descriptor}"
-
-
 def create() -> str:
-    return scratch_path(os.memfd_create(_NAME))
+    return f"/proc/{os.getpid()}/fd/{os.memfd_create(_NAME)}"
 
 
 def join(path: str) -> int:

@@ -4,18 +4,24 @@ import atexit
 import contextlib
 import functools
 import itertools
+import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import cupool
+from cupool import _cupy
 from cupool._base import allocators
+from cupool._native import lib
 from cupool._run import _imports, _ledger
+from cupool._run._dry import DryRun
+from cupool._run._launch import summary_command
 from cupool._run._settings import Settings
 from cupool.trace import _sites
 from cupool.trace._record import Recording
+from cupool.trace._text import printable
 
 _MODULES = {"cupy": "cupy", "torch": "torch", "numba": "numba.cuda"}
 
@@ -31,11 +37,13 @@ class Process:
         self._recording: Recording | None = None
         self._trace: str | None = None
         self._libraries: list[str] = []
+        self._dry: DryRun | None = None
         self._ended = False
         if self._is_first():
             settings.ledger = _ledger.create()
             settings.export()
         self._ledger = _ledger.join(settings.ledger)
+        cupool.install = self._with_settings(cupool.install)
         if settings.module:
             _sites.own_packages.append(settings.module.partition(".")[0])
 
@@ -44,8 +52,6 @@ class Process:
         os._exit = functools.partial(self._exit, os._exit)  # type: ignore[assignment]
         os.register_at_fork(after_in_child=self._after_fork)
         if settings.simulate is not None:
-            from cupool._run._dry import DryRun
-
             self._dry = DryRun(settings, self._note)
             _imports.when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
             _imports.when_imported("numba", self._dry.start)  # numba.cuda looks for the driver as it is imported
@@ -58,10 +64,21 @@ class Process:
     def _note(self, kind: str, *fields: object) -> None:
         _ledger.write(self._ledger, kind, self._recording.failures() if self._recording else 0, *fields)
 
+    def _with_settings(self, install: Callable[..., Any]) -> Callable[..., Any]:
+        """A program may call `install` itself, even before it imports CuPy. It gets the options that it leaves out."""
+
+        @functools.wraps(install)
+        def install_with_settings(*values: Any, **named: Any) -> Any:
+            if self._dry:
+                self._dry.start()
+            return install(*values, **dict(list(self._settings.pool.items())[len(values) :]) | named)
+
+        return install_with_settings
+
     def _install(self, library: str) -> None:
         if library in self._libraries:
             return
-        if self._settings.simulate is not None:
+        if self._dry:
             self._dry.start()
         self._libraries.append(library)
         options = dict(self._settings.pool)
@@ -77,31 +94,26 @@ class Process:
             self._record()
 
     def _record(self) -> None:
-        file = None
         try:
             file = self._open_trace()
+            self._recording = Recording(file, self._trace or "", usage=self._ledger, guard=True)
         except OSError as error:
-            print(f"cupool: warning: cannot write {self._trace}: {error.strerror}", file=sys.stderr)
+            print(f"cupool: warning: cannot write {printable(self._trace or '')}: {error.strerror}", file=sys.stderr)
             self._trace = None
-        self._recording = Recording(file, self._trace or "", usage=self._ledger, guard=True)
-        _ledger.write(self._ledger, "start", self._trace or "")
+            self._recording = Recording(None, usage=self._ledger, guard=True)
+        _ledger.write(self._ledger, "start", json.dumps(self._trace))
 
     def _open_trace(self) -> BinaryIO | None:
-        settings = self._settings
-        if self._is_first() and settings.html and not settings.trace:
-            import tempfile
-
-            # It has no name, and stays open until the page has been made from it.
-            self._scratch = tempfile.TemporaryFile()  # noqa: SIM115
-            self._trace = _ledger.scratch_path(self._scratch.fileno())
-        elif self._is_first() or not settings.trace:
-            self._trace = settings.trace
-        else:
-            for attempt in itertools.count(1):
-                self._trace = _child_trace(settings.trace, f"{os.getpid()}{f'-{attempt}' if attempt > 1 else ''}")
-                with contextlib.suppress(FileExistsError):
-                    return Path(self._trace).open("xb", buffering=0)
-        return Path(self._trace).open("wb", buffering=0) if self._trace else None
+        self._trace = trace = self._settings.trace
+        if not trace:
+            return None
+        if self._is_first():
+            return Path(trace).open("wb", buffering=0)
+        for attempt in itertools.count(1):
+            self._trace = _child_trace(trace, f"{os.getpid()}{f'-{attempt}' if attempt > 1 else ''}")
+            with contextlib.suppress(FileExistsError):
+                return Path(self._trace).open("xb", buffering=0)
+        return None
 
     def _after_fork(self) -> None:
         """A child can use the GPU only if CUDA had not started, and needs no recording otherwise."""
@@ -114,13 +126,13 @@ class Process:
     def _exit(self, leave: Callable[[int], NoReturn], status: int) -> None:
         """`os._exit` skips atexit, and is how multiprocessing's forked workers end."""
         try:
-            if status and self._settings.simulate is not None:
+            if status and self._dry:
                 self._dry.ended_early(f"exit status {status}")
-            self._end()
+            self._end(abrupt=True)
         finally:
             leave(status)
 
-    def _end(self) -> None:
+    def _end(self, abrupt: bool = False) -> None:
         if self._ended:
             return
         self._ended = True
@@ -130,14 +142,27 @@ class Process:
             self._recording.stop()
             if self._trace and not self._recording.rows and not self._is_first():
                 Path(self._trace).unlink(missing_ok=True)
-        if self._is_first():
-            from cupool._run._finish import finish
+            if "cupy" in self._libraries and _has_other_allocator():
+                _ledger.write(self._ledger, "other")
+            if self._dry and self._libraries:
+                _ledger.write(self._ledger, "simulated", *self._dry.device_peaks())
 
-            finish(self._settings)
-        # Python ends by SIGINT if the last string it ran raised KeyboardInterrupt, and importing runs strings.
-        if getattr(sys, "last_type", None) is KeyboardInterrupt:
-            with contextlib.suppress(KeyboardInterrupt):
-                exec("raise KeyboardInterrupt")
+        command = summary_command(self._settings) if self._is_first() else ""
+        interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
+        # A verdict needs the exit status, which is known only after Python has shut down.
+        deferred = (
+            self._dry and not (abrupt or interrupted) and not lib.cp_report_exit(self._ledger, os.fsencode(command))
+        )
+        if command and not deferred:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            os.system(command)
+
+
+def _has_other_allocator() -> bool:
+    allocator = _cupy.module().cuda.get_allocator()
+    return not any(isinstance(pool, cupool.MemoryPool) and pool.malloc == allocator for pool in allocators())
 
 
 def _child_trace(trace: str, label: str) -> str:

@@ -11,7 +11,7 @@ _VARIABLE = "CUPOOL_RUN"
 @dataclasses.dataclass
 class Settings:
     pool: dict[str, Any]
-    """Arguments for `install`."""
+    """The first arguments of `install`, in its order."""
     libraries: list[str]
     title: str
     folder: str
@@ -26,9 +26,14 @@ class Settings:
     pid: int
     """Of the first process."""
     ledger: str = ""
+    scratch: str | None = None
+    """The folder that holds the traces, where they serve only to make the page."""
+
+    def as_text(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
 
     def export(self) -> None:
-        os.environ[_VARIABLE] = json.dumps(dataclasses.asdict(self))
+        os.environ[_VARIABLE] = self.as_text()
 
     @staticmethod
     def inherited() -> "Settings | None":

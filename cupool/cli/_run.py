@@ -1,6 +1,7 @@
 """`cupool run`"""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -62,6 +63,8 @@ def command(
     names = list(dict.fromkeys(name.strip().lower() for name in libraries.split(",")))
     if not set(names) <= set(_LIBRARIES):
         raise click.UsageError(f"--libraries must list some of {', '.join(_LIBRARIES)}, not {libraries!r}")
+    if not as_module and re.fullmatch(r"python[0-9.]*", Path(program).name):
+        raise click.UsageError(f"leave out {program}: cupool run takes its place, as in `cupool run job.py`")
     if not as_module and program != "-" and not Path(program).exists():
         raise click.UsageError(f"there is no file {program}; to run a module, use -m")
     paths = [path.resolve() for path in (None if as_module else Path(program), trace, html) if path]

@@ -83,7 +83,7 @@ function drawSizes() {
     bars("Share of allocations", 1, allocations, "#9aa5b8", (count) => count.toLocaleString("en")),
     bars("Share of bytes at the peak", 2, data.peak.bytes, BLUE, (bytes) => formatBytes(bytes)),
   ], layout({
-    xaxis: { type: "category", title: { text: "Block size, from this to twice this" }, automargin: true },
+    xaxis: { type: "category", title: { text: "Block size, rounded down to a power of two" }, automargin: true },
     yaxis: { tickformat: ".0%", automargin: true, gridcolor: GRID },
   }), { ...CONFIG, displayModeBar: false });
 }

@@ -1,6 +1,7 @@
 """The report as one HTML page that needs no network."""
 
 import json
+from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
@@ -12,8 +13,8 @@ from cupool.trace._text import plural
 _FORMATS = {"rmm": "RMM log", "cupool": "cupool trace", "pytorch": "PyTorch snapshot"}
 
 
-def render(summary: Summary, note: str = "") -> str:
-    """`note` goes at the top, with the warnings."""
+def render(summary: Summary, notes: Sequence[str] = ()) -> str:
+    """`notes` go at the top, with the warnings."""
     from plotly.offline import get_plotlyjs
 
     files = resources.files(__package__)
@@ -24,8 +25,9 @@ def render(summary: Summary, note: str = "") -> str:
     return Template((files / "_page.html").read_text("utf-8")).substitute(
         title=_html.text(summary.file),
         facts=", ".join(facts),
-        notes="".join(f'<p class="note">{_html.text(line)}</p>' for line in filter(None, [note, *summary.warnings])),
+        notes="".join(f'<p class="note">{_html.text(line)}</p>' for line in [*notes, *summary.warnings]),
         cards=_cards(summary),
+        held="" if summary.peak_held_bytes is None else " Held bytes were taken from the device.",
         thinned=f" The highest and lowest points of every {group:,} events are drawn." if group > 1 else "",
         at_peak=_blocks(summary, summary.sites_at_peak, summary.largest_at_peak, summary.peak_live_bytes),
         at_end=_blocks(summary, summary.sites_at_end, summary.largest_at_end, summary.live_bytes_at_end),

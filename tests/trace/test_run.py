@@ -70,6 +70,8 @@ def test_the_program_sees_what_python_shows_it(run, tmp_path, program):
     ("ending", "status", "summarised"),
     [
         ("sys.exit(7)", 7, True),
+        ("raise SystemExit(3)", 3, True),
+        ("exit('no input')", 1, True),
         ("os._exit(5)", 5, True),
         ("os.kill(os.getpid(), signal.SIGINT); time.sleep(60)", -signal.SIGINT, True),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", -signal.SIGTERM, False),
@@ -81,6 +83,86 @@ def test_however_it_ends_the_status_and_the_trace_are_kept(run, tmp_path, ending
     result = run(code, *DRY, "--trace", "job.csv.gz", "job.py")
     assert (result.returncode, "stopped early" in result.stderr) == (status, summarised)
     assert read(tmp_path / "job.csv.gz").peak_live_bytes == 1234
+
+
+@pytest.mark.parametrize("ending", ["raise SystemExit(0)", "with contextlib.suppress(SystemExit): sys.exit(2)"])
+def test_an_exit_that_is_no_failure_still_fits(dry, ending):
+    found, _ = dry(f"import contextlib, cupy, sys\ncupy.show_config()\nx = cupy.empty(1234, 'b')\n{ending}")
+    assert found["verdict"] == "fits"
+
+
+def test_a_child_that_fails_makes_the_verdict_unknown(dry):
+    code = """
+        import subprocess, sys
+        subprocess.run([sys.executable, "-c", "import cupy; cupy.empty(8); raise SystemExit(4)"])
+    """
+    found, result = dry(code)
+    assert (result.returncode, found["verdict"], "exit status 4" in found["reason"]) == (0, "unknown", True)
+
+
+def test_only_killed_children_that_used_the_gpu_are_listed(dry):
+    code = """
+        import cupy, os
+        for size in (0, 100):
+            if not (child := os.fork()):
+                x = size and cupy.empty(size)
+                os.kill(os.getpid(), 9)
+            os.waitpid(child, 0)
+        print(child)
+    """
+    found, result = dry(code)
+    assert [(it["pid"], it["finished"]) for it in found["children"]] == [(int(result.stdout.split()[0]), False)]
+    assert (found["verdict"], "killed" in found["reason"]) == ("unknown", True)
+
+
+def test_the_page_shows_the_process_with_the_highest_peak(run, tmp_path):
+    code = """
+        import cupy, multiprocessing
+        def small(): cupy.empty(1111, "b")
+        def large(): cupy.empty(2222, "b")
+        for work in (small, large, small):
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            child.join()
+    """
+    result = run(code, *DRY, "--html", "job.html", "job.py")
+    page = (tmp_path / "job.html").read_text("utf-8")
+    assert "2,222 bytes" in page
+    assert "job.py:3 (large)" in page
+    assert "the highest peak of 4 processes" in page
+    assert "Trace:" not in result.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["job.html", "job.py"]
+
+
+@pytest.mark.parametrize(
+    ("allocator", "other", "reason"),
+    [
+        ("cupool.install(slack=0.5).malloc", False, "to spare"),
+        ("cupy.cuda.MemoryPool().malloc", True, "424.00 MiB to spare"),
+        ("cupy.cuda.malloc_managed; y = cupy.empty(1 << 30, 'b')", True, "with managed memory it peaks at 1.59 GiB"),
+    ],
+)
+def test_a_program_that_chooses_its_own_allocator(dry, allocator, other, reason):
+    allocator, _, more = allocator.partition(";")
+    found, _ = dry(f"import cupool, cupy; cupy.cuda.set_allocator({allocator}); x = cupy.empty(600 << 20, 'b');{more}")
+    assert (found["other_allocator"], found["peak_live_bytes"]) == (other, 0 if other else 600 * MiB)
+    assert reason in found["reason"]
+
+
+def test_a_program_that_installs_cupool_keeps_the_options_it_leaves_out(dry):
+    code = """
+        import cupool
+        for pool in (cupool.install(), cupool.install("vmm"), cupool.install(limit=4 << 20)):
+            print(pool.backend, pool.get_limit() >> 20)
+    """
+    _, result = dry(code, "--backend", "malloc", "--limit", "64MiB")
+    assert result.stdout.splitlines()[:3] == ["malloc 64", "vmm 64", "malloc 4"]
+
+
+def test_an_error_after_a_read_is_put_down_to_the_zeros(dry):
+    found, result = dry("import cupy\ncupy.histogram(cupy.ones(9))")
+    assert "may be the cause of this error" in result.stderr
+    assert "stopped early, with ValueError" in found["reason"]
 
 
 def test_the_summary_names_the_lines_at_the_peak(run, tmp_path):
@@ -186,6 +268,7 @@ def test_calls_that_cannot_be_served_are_named(dry):
     libraries = [call["call"].split("(")[-1] for call in found["unserved_calls"]]
     assert libraries == ["Thrust)", "cuFFT)", "cuSPARSE)", "cuBLAS)"]
     assert found["unserved_calls"][-1]["site"].endswith("job.py:6 (<module>)")
+    assert "more, which --json lists" in found["reason"]
     assert "the dry run stops here: matmul" in result.stderr
     assert "Traceback" not in result.stderr
 
@@ -207,6 +290,7 @@ def test_several_devices(dry):
     ("arguments", "message"),
     [
         (["absent.py"], "no file absent.py"),
+        (["python3", "job.py"], "leave out python3"),
         (["--limit", "lots", "job.py"], "such as '512MiB'"),
         (["--simulate", "16", "job.py"], "give a unit"),
         (["--libraries", "jax", "job.py"], "cupy, torch, numba"),

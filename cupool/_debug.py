@@ -27,20 +27,10 @@ def guarded(pool: Allocator, size: int, device: int, cached_only: bool) -> Any:
 
 @contextlib.contextmanager
 def _on(device: int) -> Iterator[Any]:
-    """Make the device current and give its stream, without ever giving another device a context."""
+    """Make the device current, and give its stream."""
     cuda = _cupy.module().cuda
-    previous = cuda.runtime.getDevice()
-    restore = previous != device and lib.cp_active_devices() >> previous & 1
-    cuda.runtime.setDevice(device)
-    try:
+    with cuda.Device(device):
         yield cuda.get_current_stream()
-    finally:
-        if restore:
-            cuda.runtime.setDevice(previous)
-
-
-def _capturing(stream: Any) -> bool:
-    return _watch.capture_is_open() or (stream.ptr > 1 and stream.is_capturing())
 
 
 def _caller() -> tuple[str, int]:
@@ -61,7 +51,7 @@ def _guarded_type() -> Any:
             self.size -= GUARD_BYTES
             with _on(self.device_id) as stream:
                 # A fill would become part of the graph, and a graph may outlive the block: captures go unchecked.
-                if not _capturing(stream):
+                if not _watch.capturing(stream):
                     runtime.memsetAsync(self.ptr, _FILL, asked, stream.ptr)
                     runtime.memsetAsync(self.ptr + asked, _GUARD, block.size - asked, stream.ptr)
                     stream.synchronize()  # the block may be used on any stream next
@@ -81,7 +71,7 @@ def _guarded_type() -> Any:
         def _check(self) -> None:
             guard = ctypes.create_string_buffer(self._block.size - self._asked)
             with _on(self.device_id) as stream:
-                if _capturing(stream) or lib.cp_wait_for_devices() != lib.CP_OK:
+                if _watch.capturing(stream) or lib.cp_wait_for_devices() != lib.CP_OK:
                     return
                 end = self.ptr + self._asked
                 runtime.memcpyAsync(ctypes.addressof(guard), end, len(guard), runtime.memcpyDefault, stream.ptr)

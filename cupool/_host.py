@@ -1,5 +1,6 @@
 """Pools of host memory, pinned or pageable, on the same heap as the device pools."""
 
+import functools
 import math
 import operator
 import os
@@ -49,12 +50,32 @@ class _HostMemory(Allocator):
 
     def _out_of_memory(self, size: int, device: int) -> Exception:
         held, limit = self.total_bytes(), self.get_limit()
-        if "cupy" not in sys.modules:
-            ending = f", and the limit is {limit:,}" if limit else ""
-            return MemoryError(f"no room for {size:,} bytes of host memory: the pool holds {held:,}{ending}")
-        error: Exception = _cupy.module().cuda.memory.OutOfMemoryError(size, held, limit)
-        error.add_note(f"This is {self._options.backend} host memory, not the GPU's.")
-        return error
+        message = f"Out of {self._options.backend} host memory allocating {size:,} bytes (held so far: {held:,} bytes"
+        message += f", limit: {limit:,} bytes)." if limit else ")."
+        return _host_error(message) if "cupy" in sys.modules else MemoryError(message)
+
+
+def _host_error(message: str) -> Exception:
+    error: Exception = _host_error_type()(message)
+    return error
+
+
+@functools.cache
+def _host_error_type() -> Any:
+    cuda = _cupy.module().cuda
+
+    class OutOfHostMemoryError(cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError):  # type: ignore[misc, name-defined]
+        """CuPy copies without a staging buffer if it gets this CUDARuntimeError, as it would from its own pool."""
+
+        status = 2  # cudaErrorMemoryAllocation
+
+        def __init__(self, message: str) -> None:
+            self.args = (message,)
+
+        def __reduce__(self) -> Any:
+            return _host_error, self.args
+
+    return OutOfHostMemoryError
 
 
 class PinnedMemoryPool(_HostMemory):

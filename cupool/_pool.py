@@ -165,6 +165,12 @@ class MemoryPool(Allocator, _DeviceMethods):
         for other in allocators():
             if other is not self and isinstance(other, MemoryPool) and device in other._handles():
                 lib.cp_pool_trim(other._handles()[device], ffi.NULL)
+        cupy = sys.modules.get("cupy")
+        if cupy and device == _cupy.current_device():
+            theirs = cupy.get_default_memory_pool()  # still CuPy's own, if this pool came by set_allocator
+            cached = isinstance(theirs, cupy.cuda.MemoryPool) and theirs.free_bytes()
+            if cached and not _watch.capturing(cupy.cuda.get_current_stream()):
+                theirs.free_all_blocks()
 
     def _out_of_memory(self, size: int, device: int) -> Exception:
         from cupool._oom import out_of_memory

@@ -34,8 +34,9 @@ def hooks() -> list[Any]:
     return list(sys.modules["cupy.cuda.memory_hook"].get_memory_hooks().values()) if _entered else []
 
 
-def capture_is_open() -> bool:
-    return bool(_captures)
+def capturing(stream: Any) -> bool:
+    """Whether this stream, or any that is known of, is capturing."""
+    return bool(_captures) or (stream.ptr > 1 and stream.is_capturing())
 
 
 def _watch_hooks(base: Any) -> None:

@@ -19,6 +19,7 @@ Block *cp_block_new(Allocator *allocator, int device) {
 /* A stream that CuPy cannot name might be any stream. */
 static void or_unseen(bool known, cp_stream *stream) {
     if (known) return;
+    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt(); /* it is raised again after the free */
     PyErr_Clear();
     stream->unseen = true;
 }

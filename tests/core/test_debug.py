@@ -68,3 +68,10 @@ def test_a_graph_is_not_disturbed(pool):
 def test_it_is_off_by_default(sim):
     pool = cupool.MemoryPool()
     assert pool.malloc(K).mem.size == pool.stats().peak_live_bytes == K
+
+
+def test_the_current_device_is_left_as_it_was(cupy, pool):
+    block = pool.device(1).malloc(K)
+    assert cupy.cuda.runtime.getDevice() == 0
+    del block
+    assert (cupy.cuda.runtime.getDevice(), pool.device(1).used_bytes()) == (0, 0)

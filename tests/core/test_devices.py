@@ -31,8 +31,7 @@ def test_using_device_3_touches_no_other():
 def test_rmm_1405_a_free_from_a_new_thread_touches_no_context():
     result = run_python(
         """
-        import subprocess
-import threading, cupool, cupool.sim as sim, cupy
+        import threading, cupool, cupool.sim as sim, cupy
         sim.enable(devices=2)
         pool = cupool.install(cache_limit=0)
         cupy.cuda.Device(1).use()

@@ -156,6 +156,12 @@ def test_another_pools_cache_is_returned_before_failing(make_pool):
     assert cycle(second, 800 * M) and first.total_bytes() == 0
 
 
+def test_cupys_own_cache_is_returned_before_failing(cupy, make_pool):
+    pool = make_pool(G)
+    cupy.empty(800 * M, "uint8")
+    assert cycle(pool, 800 * M) and cupy.get_default_memory_pool().total_bytes() == 0
+
+
 def test_garbage_is_collected_before_failing(make_pool):
     pool = make_pool(G)
     garbage = [allocate(pool, 800 * M)]

@@ -1,5 +1,7 @@
 """Pinned and pageable memory."""
 
+import pickle
+
 import numpy as np
 import pytest
 from blocks import G, K, M, OutOfMemoryError, calls, settle, stream
@@ -134,3 +136,18 @@ def test_without_a_driver_the_host_pool_is_pageable_and_needs_no_cupy():
         {"CUDA_VISIBLE_DEVICES": ""},
     )
     assert result.stdout.split() == ["False", "True", "False", "0"]
+
+
+def test_an_upload_that_cannot_be_staged_still_arrives(cupy, sim):
+    cupool.install()
+    cupy.get_default_pinned_memory_pool().set_limit(M)
+    with pytest.warns(RuntimeWarning, match="synchronous transfer.*limit: 1,048,576"):
+        array = cupy.asarray(np.arange(M))
+    assert array.get()[-1] == M - 1
+
+
+def test_running_out_of_pinned_memory_pickles(sim):
+    with pytest.raises(OutOfMemoryError, match="pinned host memory") as caught:
+        cupool.PinnedMemoryPool(limit=M).malloc(2 * M)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (caught.type, str(caught.value))

@@ -83,6 +83,7 @@ class Graph:
     lanes: list  # those in the capture, the origin first
     reads: list = field(default_factory=list)
     inputs: list = field(default_factory=list)  # blocks from before the capture, which the program must keep
+    freed: list = field(default_factory=list)  # inputs freed during the capture, which the pool must keep
     ready: list = field(default_factory=list)  # the events after which its inputs hold their values
     home: Lane | None = None  # of the last launch
     executable: object = None
@@ -232,6 +233,7 @@ class Program:
         self.blocks.remove(block)
         if self.capture and block in self.capture.inputs:
             self.capture.inputs.remove(block)
+            self.capture.freed.append(block)
         block.written = None
         self.call(lane, setattr, block, "pointer", None)
 

@@ -17,6 +17,7 @@ SEED = int(os.environ.get("CUPOOL_TEST_SEED", "0"))
 
 # A step picks among whatever is legal at the time, so that no draw is wasted and a failure still shrinks.
 picks = st.integers(0, 23)
+often = st.sampled_from([True, True, False])
 sizes = st.sampled_from([1, 513, 70_000, MIB, MIB + 1, 3 * MIB, 8 * MIB, 9 * MIB + 5, 16 * MIB, 22 * MIB])
 lanes = st.tuples(st.sampled_from(KINDS), st.sampled_from([0, 0, 0, 0, 1]), st.sampled_from([False, False, True]))
 
@@ -62,14 +63,26 @@ class Machine(RuleBasedStateMachine):
         assert not limit or part.total_bytes() <= max(limit, held)
         return block
 
+    def overtake(self, lane, size):
+        """Ask for what was just freed, and write it ahead of all other streams: then a missing dependency shows."""
+        if lane in self.program.lanes and not self.program.is_barred(lane) and self.try_allocate(lane, size):
+            lane.finish()
+
+    def release(self, block, lane, read_first=False, overtake=False):
+        program = self.program
+        if read_first and program.may_read(block, lane) and program.may_free(block, lane):
+            program.read(block, lane, record=False)
+        if program.may_free(block, lane):
+            program.free(block, lane)
+            if overtake:
+                self.overtake(block.origin, block.size)
+
     @rule(on=picks, size=sizes, finished=st.none() | picks, eager=st.booleans())
     def allocate(self, on, size, finished, eager):
         if finished is not None:
             self.lane(finished).finish()
-        if (lane := self.lane(on, lambda lane: not self.program.is_barred(lane))) is not None:
-            self.try_allocate(lane, size)
-            if eager:  # overtaking the other streams is what makes a missing dependency show
-                lane.finish()
+        if lane := self.lane(on, lambda lane: not self.program.is_barred(lane)):
+            (self.overtake if eager else self.try_allocate)(lane, size)
 
     @rule(on=picks, sizes=st.lists(sizes, min_size=1, max_size=3))
     def use_temporaries(self, on, sizes):
@@ -78,23 +91,19 @@ class Machine(RuleBasedStateMachine):
                 if block:
                     self.program.free(block, lane)
 
-    @rule(which=picks, on=st.none() | picks, read_first=st.booleans())
-    def free(self, which, on, read_first):
-        program = self.program
-        if block := pick(which, program.blocks):
-            lane = block.home or self.lane(0) if on is None else self.lane(on)
-            if read_first and program.may_read(block, lane) and program.may_free(block, lane):
-                program.read(block, lane, record=False)
-            if program.may_free(block, lane):
-                program.free(block, lane)
+    @rule(which=picks, on=st.none() | picks, read_first=often, overtake=often)
+    def free(self, which, on, read_first, overtake):
+        if block := pick(which, self.program.blocks):
+            self.release(block, block.home or self.lane(0) if on is None else self.lane(on), read_first, overtake)
 
-    @rule(which=picks, on=picks, then_free=st.booleans())
+    @rule(which=picks, on=picks, then_free=often)
     def read_with_record_stream(self, which, on, then_free):
-        block = pick(which, self.program.blocks)
-        if block and (lane := self.lane(on, lambda lane: self.program.may_read(block, lane))):
-            self.program.read(block, lane)
+        program = self.program
+        block = pick(which, program.blocks)
+        if block and (lane := self.lane(on, lambda lane: lane is not block.home and program.may_read(block, lane))):
+            program.read(block, lane)
             if then_free:
-                self.free(which, None, False)
+                self.release(block, block.home or lane, overtake=True)
 
     @rule(on=picks, other=st.none() | picks)
     def synchronise(self, on, other):
@@ -104,14 +113,16 @@ class Machine(RuleBasedStateMachine):
         elif lane:
             lane.wait(self.lane(other, self.program.runs).mark())
 
-    @rule(old=picks, heir=picks, new=lanes)
-    def replace_stream(self, old, heir, new):
+    @rule(old=picks, heir=picks, new=st.none() | lanes, size=sizes)
+    def replace_stream(self, old, heir, new, size):
         """The driver gives the new stream the handle of the old one, if that was destroyed."""
-        if not self.program.capture:
-            lane = self.lane(old)
-            self.program.drop_lane(lane, self.lane(heir, lambda other: other is not lane))
-        if len(self.program.lanes) < 6:
-            self.program.add_lane(*new)
+        program, lane = self.program, self.lane(old)
+        if not program.capture:
+            if block := self.try_allocate(lane, size):
+                program.free(block, lane)
+            program.drop_lane(lane, self.lane(heir, lambda other: other is not lane))
+        if len(program.lanes) < 6:
+            self.overtake(program.add_lane(*new or (lane.kind, lane.device, bool(lane.thread))), size)
 
     @rule(on=picks, mode=st.sampled_from(MODES), inputs=st.lists(picks, max_size=2), made=st.lists(sizes, max_size=3))
     def capture(self, on, mode, inputs, made):
@@ -128,6 +139,8 @@ class Machine(RuleBasedStateMachine):
             for number in inputs:
                 if block := pick(number, [block for block in program.blocks if program.may_read(block, lane)]):
                     program.read(block, lane, record=lane is not program.capture.lanes[0])
+                    if number % 3:
+                        self.release(block, self.lane(number))
             for index, size in enumerate(made):
                 if (block := self.try_allocate(lane, size)) and index % 2 == 0:
                     program.free(block, lane)
@@ -137,6 +150,8 @@ class Machine(RuleBasedStateMachine):
         program = self.program
         graph = program.end_capture() if program.capture else pick(which, program.graphs)
         if graph and (lane := self.lane(on, lambda lane: lane.device == graph.lanes[0].device)):
+            for block in graph.freed:
+                self.overtake(block.origin, block.size)
             program.launch(graph, lane)
             if then == "finish":
                 lane.finish()

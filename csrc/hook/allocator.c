@@ -183,11 +183,16 @@ static PyObject *record_method(PyObject *object, PyObject *arguments) {
     bool ours =
         (Py_TYPE(owner) == cp_cupy.block_type || Py_TYPE(owner) == cp_plain_block_type) && block->allocator == self;
     cp_span *span = ours ? block->span : NULL;
+    if (keeper == cp_cupy.null_stream) handle = cp_cupy.null_handle;
     cp_stream stream = {handle, stream_device, stream_device < 0, lasting, Py_NewRef(keeper)};
     cp_pool *pool = cp_registry_peek(self->registry, device);
     PyThreadState *thread = PyEval_SaveThread();
     cp_status status = pool ? cp_pool_record(pool, span, address, &stream)
                             : cp_fail(CP_BAD_POINTER, "%#llx is not in a live block of this pool", address);
+    /* Each device has its own default streams, and the caller may mean those of the current one. */
+    int current = handle <= CU_STREAM_PER_THREAD_HANDLE ? cp_current_device() : -1;
+    if (!status && current != -1 && current != stream_device)
+        status = cp_pool_record(pool, span, address, &(cp_stream){handle, current, .unseen = current < 0});
     PyEval_RestoreThread(thread);
     Py_XDECREF((PyObject *)stream.keeper);
     return PyLong_FromLong(status);

@@ -303,9 +303,9 @@ class Program:
         extents = sorted((block.pointer.ptr, block.size) for block in self.blocks)
         assert all(start % 512 == 0 for start, _ in extents)
         assert all(start + size <= following for (start, size), (following, _) in itertools.pairwise(extents))
-        for block in self.blocks:
-            if block.home and self.runs(block.home):
-                block.home.run(self.queue_read, block, block.home)
+        for lane in filter(self.runs, self.lanes):
+            if blocks := [block for block in self.blocks if block.home is lane]:
+                lane.run(list, map(self.queue_read, blocks, itertools.repeat(lane)))
         self.compare_reads()
         violations = sim.violations()
         assert not violations, violations

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import pytest
 from proof.program import MIB, MODES, Program, host_bytes
+from support import run_python
 
 import cupool
 
@@ -81,3 +82,38 @@ def test_a_pinned_block_from_a_thread_with_no_context_yet_waits_for_that_threads
         later = pool.malloc(2 * MIB)
     host_bytes(later.ptr, 512)[:] = 2
     assert set(cupy.ndarray(512, "u1", cupy.cuda.MemoryPointer(device, 0)).get()) == {1}
+
+
+@pytest.mark.parametrize("kind", ["legacy", "per_thread"])
+def test_record_stream_takes_a_default_stream_to_be_the_current_devices(sim, kind):
+    program = Program("vmm")
+    owner, reader = program.add_lane("non_blocking", device=1), program.add_lane(kind, device=0)
+    block = program.allocate(owner, 8 * MIB)
+    program.read(block, reader)
+    program.free(block, owner)
+    program.allocate(owner, 8 * MIB)
+    owner.finish()
+    program.finish()
+    assert program.close() == {}
+
+
+def test_record_stream_follows_cupy_in_taking_the_null_stream_to_be_per_thread():
+    code = """
+        import cupool.sim
+        cupool.sim.enable()
+        import cupy
+        from blocks import M, Read, allocate, stream
+
+        pool, owner = cupool.MemoryPool(), stream()
+        with owner:
+            block = allocate(pool, 8 * M, value=1)
+            owner.synchronize()
+            read = Read(block, cupy.cuda.Stream.ptds)
+            pool.record_stream(block, cupy.cuda.Stream.null)
+            del block
+            later = allocate(pool, 8 * M, value=2)
+            owner.synchronize()
+        cupool.sim.drain()
+        print(read.values())
+    """
+    assert run_python(code, {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}).stdout == "{1}\n"

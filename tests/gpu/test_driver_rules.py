@@ -307,3 +307,14 @@ def test_the_cost_of_memory_calls_when_idle_and_under_a_one_second_kernel(addres
         outcome = "waited for it" if busy.done else "did not wait"
         record_property(f"{name}, 8 MiB", f"{usual:,.0f} µs idle; {cost:,.0f} µs under the kernel, and {outcome}")
         busy.synchronize()
+
+
+@pytest.mark.parametrize("kind", ["blocking", "per_thread"])
+def test_an_event_on_a_blocking_stream_completes_after_the_legacy_streams_earlier_work(event, kind):
+    blocking = cupy.cuda.Stream() if kind == "blocking" else cupy.cuda.Stream.ptds
+    blocking.synchronize()
+    stall(cupy.cuda.Stream.null)
+    call("cuEventRecord", event, blocking.ptr)  # with no work of its own before it
+    assert attempt("cuEventQuery", event) == NOT_READY
+    call("cuEventSynchronize", event)
+    assert attempt("cuStreamQuery", LEGACY) == 0

@@ -4,6 +4,7 @@ python bench/reading.py [--events 1000000 10000000] [--repeats 3]
 """
 
 import argparse
+import compileall
 import gzip
 import json
 import os
@@ -14,6 +15,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+import cupool
 
 LIVE_BLOCKS = 10_000
 SITES = 200
@@ -75,6 +78,7 @@ def main():
     parser.add_argument("--events", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    compileall.compile_dir(Path(cupool.__file__).parent, quiet=1)  # as pip has done for pandas
     print("Times are CPU seconds, the least of the repeats. Ratios are to pandas.read_csv on the same file.")
     for events in options.events:
         for name, sites, leak in (("rmm.csv", False, False), ("sites.csv.gz", True, False), ("leak.csv", False, True)):

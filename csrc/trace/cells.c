@@ -11,20 +11,20 @@ static const char *digits(const char *at, const char *end, int64_t *value) {
     return at == start ? NULL : at;
 }
 
-void parse_decimal(const char *text, const int32_t *offsets, size_t count, int64_t *values, bool *odd) {
+void parse_decimal(const char *text, const cell *cells, size_t count, int64_t *values, bool *odd) {
     for (size_t i = 0; i < count; i++) {
-        const char *end = text + offsets[i + 1];
-        odd[i] = digits(text + offsets[i], end, &values[i]) != end;
+        const char *end = text + cells[i].end;
+        odd[i] = digits(text + cells[i].start, end, &values[i]) != end;
     }
 }
 
-void parse_hex(const char *text, const int32_t *offsets, size_t count, uint64_t *values, bool *odd) {
+void parse_hex(const char *text, const cell *cells, size_t count, uint64_t *values, bool *odd) {
     uint8_t nibbles[256];
     memset(nibbles, 16, sizeof nibbles);
     for (uint8_t value = 0; value < 16; value++)
         nibbles[(uint8_t)"0123456789abcdef"[value]] = nibbles[(uint8_t)"0123456789ABCDEF"[value]] = value;
     for (size_t i = 0; i < count; i++) {
-        const char *at = text + offsets[i], *end = text + offsets[i + 1];
+        const char *at = text + cells[i].start, *end = text + cells[i].end;
         if (end - at > 2 && at[0] == '0' && (at[1] | 0x20) == 'x') at += 2;
         bool bad = at == end || end - at > 16;
         uint64_t sum = 0;
@@ -56,6 +56,6 @@ static bool read_time(const char *at, const char *end, double *value) {
     return true;
 }
 
-void parse_time(const char *text, const int32_t *offsets, size_t count, double *values, bool *odd) {
-    for (size_t i = 0; i < count; i++) odd[i] = !read_time(text + offsets[i], text + offsets[i + 1], &values[i]);
+void parse_time(const char *text, const cell *cells, size_t count, double *values, bool *odd) {
+    for (size_t i = 0; i < count; i++) odd[i] = !read_time(text + cells[i].start, text + cells[i].end, &values[i]);
 }

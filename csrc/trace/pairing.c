@@ -1,8 +1,10 @@
+#define _DEFAULT_SOURCE
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "reader.h"
 
-enum { FREED_SIZE = 1 << 16, FIRST_SIZE = 1 << 10, SPARSE_UP_TO = 1 << 16 };
+enum { FREED_SIZE = 1 << 16, FIRST_SIZE = 1 << 10, SPARSE_UP_TO = 1 << 16, AHEAD = 16 };
 
 static uint64_t hash(const trace_event *event) {
     uint64_t mixed = (event->pointer ^ (uint64_t)event->device << 52) * 0x9e3779b97f4a7c15u;
@@ -20,6 +22,12 @@ static uint32_t *find(const pairing *self, const trace_event *event) {
     return &self->index[at];
 }
 
+/* With millions of live blocks, faults on small pages would take longer than the pairing. */
+static void prefer_huge_pages(void *memory, size_t size) {
+    uintptr_t start = (uintptr_t)memory & ~(uintptr_t)4095;
+    if (size >= 4 << 20) madvise((void *)start, (uintptr_t)memory + size - start, MADV_HUGEPAGE);
+}
+
 static bool make_room(pairing *self) {
     if (self->live_count < self->live_room) return true;
     size_t room = self->live_room ? 2 * self->live_room : FIRST_SIZE;
@@ -30,11 +38,19 @@ static bool make_room(pairing *self) {
     size_t index_size = room * (room <= SPARSE_UP_TO ? 8 : 2);
     uint32_t *index = calloc(index_size, sizeof *index);
     if (!index) return false;
+    prefer_huge_pages(live, room * sizeof *live);
+    prefer_huge_pages(index, index_size * sizeof *index);
     free(self->index);
     self->index = index;
     self->index_size = index_size;
     self->live_room = room;
-    for (size_t i = 0; i < self->live_count; i++) *find(self, &live[i]) = (uint32_t)i + 1;
+    /* The blocks all differ, so each takes the first empty entry, and none is compared. */
+    for (size_t i = 0, mask = index_size - 1; i < self->live_count; i++) {
+        if (i + AHEAD < self->live_count) __builtin_prefetch(&index[hash(&live[i + AHEAD]) & mask], 1);
+        size_t at = hash(&live[i]) & mask;
+        while (index[at]) at = (at + 1) & mask;
+        index[at] = (uint32_t)i + 1;
+    }
     return true;
 }
 
@@ -122,12 +138,19 @@ static trace_event *on_free(pairing *self, const trace_event *event, trace_event
     return out;
 }
 
+/* For the events to come: an index entry, and later the block that it points to. */
+static void prefetch(const pairing *self, const trace_event *event) {
+    size_t mask = self->index_size - 1;
+    __builtin_prefetch(&self->index[hash(event + AHEAD) & mask]);
+    uint32_t entry = self->index[hash(event + AHEAD / 2) & mask];
+    __builtin_prefetch(&self->live[entry - (entry > 0)]);
+}
+
 int64_t pairing_feed(pairing *self, const trace_event *in, size_t count, trace_event *out) {
-    enum { AHEAD = 8 };
     trace_event *start = out;
     for (const trace_event *event = in; event < in + count; event++) {
         if (!make_room(self)) return PAIRING_NO_MEMORY;
-        if (in + count - event > AHEAD) __builtin_prefetch(&self->index[hash(event + AHEAD) & (self->index_size - 1)]);
+        if (in + count - event > AHEAD) prefetch(self, event);
         if (event->kind == EVENT_FAILURE) {
             *out = *event;
             out++->block = -1;

@@ -4,14 +4,28 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* ---- Cells ----
- * Cell i is text[offsets[i] .. offsets[i + 1]), as in an Arrow column. These read only the spelling that programs
- * write, and set odd[i] for any other: Python then reads that cell, or explains what is wrong with it. */
+/* ---- Splitting ---- */
 
-void parse_decimal(const char *text, const int32_t *offsets, size_t count, int64_t *values, bool *odd);
-void parse_hex(const char *text, const int32_t *offsets, size_t count, uint64_t *values, bool *odd);
+typedef struct {
+    int32_t start, end; /* in a text */
+} cell;
+
+/* The common case of CSV: each line is empty or has `width` cells, and no cell has a quote or line end within quotes.
+ * Fills cells[column * room + row] and lines[row], and returns the rows; or -1, and Python's csv module takes over. */
+int64_t split_rows(const char *text, size_t size, char separator, size_t width, size_t room, cell *cells,
+                   int32_t *lines);
+/* Numbers the different texts as they first appear, and notes the rows where they do. Returns how many there are, or
+ * -1 for lack of memory. */
+int64_t label_cells(const char *text, const cell *cells, size_t count, int32_t *labels, int32_t *firsts);
+
+/* ---- Cells ----
+ * These read only the spelling that programs write, and set odd[i] for any other: Python then reads that cell, or
+ * explains what is wrong with it. */
+
+void parse_decimal(const char *text, const cell *cells, size_t count, int64_t *values, bool *odd);
+void parse_hex(const char *text, const cell *cells, size_t count, uint64_t *values, bool *odd);
 /* HH:MM:SS.fraction as seconds, or a plain number as it stands. */
-void parse_time(const char *text, const int32_t *offsets, size_t count, double *values, bool *odd);
+void parse_time(const char *text, const cell *cells, size_t count, double *values, bool *odd);
 
 /* ---- Pairing ----
  * Joins each free to its allocation. Memory grows with the blocks alive at once, not with the trace. */

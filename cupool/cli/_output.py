@@ -1,26 +1,27 @@
-"""What every command shares: `--json`, `--force`, consoles and progress bars."""
+"""What every command shares: `--json`, `--force` and progress bars."""
 
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-from rich.console import Console
-from rich.progress import Progress
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 force_option = click.option("--force", is_flag=True, help="Overwrite output files that exist.")
 output_path = click.Path(dir_okay=False, path_type=Path)
 
 
-def console(stderr: bool = False) -> Console:
-    """Markup is off, so that names taken from a file stay text."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def progress() -> Progress:
+def progress() -> "Progress":
     """A progress bar on stderr, which shows only on a terminal."""
-    screen = console(stderr=True)
+    # Importing rich takes as long as some commands do.
+    from rich.console import Console
+    from rich.progress import Progress
+
+    screen = Console(stderr=True, markup=False, emoji=False, highlight=False)
     return Progress(console=screen, transient=True, disable=not screen.is_terminal)
 
 

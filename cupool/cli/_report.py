@@ -1,11 +1,36 @@
 """`cupool report`"""
 
+import atexit
+import contextlib
+import gc
 import os
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 
 from cupool.cli import _output
+
+_QUIET_SECONDS = 1
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """The bar starts only once reading has proved slow, and only on a terminal."""
+    start, bar = time.monotonic(), None
+    with contextlib.ExitStack() as stack:
+
+        def show(done: int, total: int) -> None:
+            nonlocal bar
+            if bar is None and time.monotonic() - start > _QUIET_SECONDS and sys.stderr.isatty():
+                bar = stack.enter_context(_output.progress())
+                bar.add_task("Reading", total=total or None)
+            if bar:
+                bar.update(bar.task_ids[0], completed=done)
+
+        yield show
 
 
 @click.command("report")
@@ -26,15 +51,16 @@ def command(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from cupool.trace import _export, _files, _read, _summarise, _terminal
 
+    atexit.register(gc.freeze)  # or the exit would collect all that NumPy has just imported
+
     paths = [path.resolve() for path in (trace, html, pytorch) if path]
     if len(set(paths)) < len(paths):
         raise click.UsageError("the trace and each output must be different files")
     _output.check_output(html, force)
     _output.check_output(pytorch, force)
 
-    with _output.progress() as progress:
-        task = progress.add_task("Reading", total=None)
-        log = _read.open_log(trace, lambda done, total: progress.update(task, completed=done, total=total or None))
+    with _progress() as progress:
+        log = _read.open_log(trace, progress)
         export = _export.Export(log)
         summary = _summarise.summarise(log, device, export.add if pytorch else None)
     for warning in summary.warnings:

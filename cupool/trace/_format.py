@@ -7,6 +7,8 @@ rows that list the blocks alive when the recording began.
 import re
 
 VERSION = 1
+RMM_TITLES = ("Thread", "Time", "Action", "Pointer", "Size", "Stream")
+TITLES = (*RMM_TITLES, "Device", "Held", "Site")
 MARKER = re.compile(r"cupool[ _]?v(\d{1,9})[ _]?(open|done)?")
 EARLIER_MARK = "earlier"
 EARLIER_SITE = "(allocated before the recording)"
@@ -16,7 +18,7 @@ UNKNOWN_SITE = "(no call site)"
 def header(closed: bool) -> bytes:
     """Both have the same length, so that closing a recording rewrites the line in place."""
     state = "done" if closed else "open"
-    return f"Thread,Time,Action,Pointer,Size,Stream,Device,Held,Site,cupool_v{VERSION}_{state}\n".encode()
+    return f"{','.join(TITLES)},cupool_v{VERSION}_{state}\n".encode()
 
 
 def site_name(filename: str, line: int, function: str) -> str:

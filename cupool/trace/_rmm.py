@@ -38,9 +38,9 @@ class RmmLog(Log):
             self.source.warn("there is no stream column, so all events count as on stream 0", table.header_line)
 
     def _rows(self) -> Iterator[Rows]:
-        labels = ["action", "stream", "device", "site", *filter(None, [self._marker])]
         line = self._table.header_line
-        batches = self._table.batches([*labels, "time", "pointer", "size", "held"], labels, may_be_cut=True)
+        wanted = [title.lower() for title in _format.TITLES if title != "Thread"]
+        batches = self._table.batches([*wanted, *filter(None, [self._marker])], may_be_cut=True)
         for batch in _ahead(batches):
             try:
                 yield self._convert(batch)
@@ -108,7 +108,7 @@ class RmmLog(Log):
 
 
 def _ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Split the next batch while the caller works on this one. zlib and Arrow both release the GIL."""
+    """Split the next batch while the caller works on this one. zlib and the splitter both release the GIL."""
     with ThreadPoolExecutor(1) as worker:
         coming = worker.submit(next, batches, None)
         while (batch := coming.result()) is not None:

@@ -9,13 +9,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 from numpy.typing import NDArray
 
 from cupool._errors import InputError
-from cupool.trace import _cells
-from cupool.trace._native import ffi, lib
+from cupool.trace import _cells, _columns, _format
+from cupool.trace._columns import Column
+from cupool.trace._native import lib
 from cupool.trace._source import Source
 from cupool.trace._text import plural, printable
 
@@ -24,6 +23,9 @@ MAX_TITLE_LINES = 1000
 MAX_BLANK_LINES = 2_000_000  # besides three for each row; a spreadsheet can save a million
 MAX_COLUMNS = 1000
 _SEPARATORS = ",;\t|"
+_RMM_ROW = re.compile(rb"[0-9]+,[0-9:.]+,(?:allocate|free|allocate failure),[^,]+,[0-9]+,[^,]+(?:,|$)")
+
+_Split = tuple[dict[str, Column], Sequence[int]]  # the columns by name, and each row's line
 
 
 class CellError(InputError):
@@ -35,7 +37,7 @@ class CellError(InputError):
 class Batch:
     """Rows that are not blank. Columns go by their tidied names."""
 
-    def __init__(self, table: "Table", columns: dict[str, Any], lines: Sequence[int], unended: bool) -> None:
+    def __init__(self, table: "Table", columns: dict[str, Column], lines: Sequence[int], unended: bool) -> None:
         self._table = table
         self._columns = columns
         self.lines = lines
@@ -46,7 +48,7 @@ class Batch:
         return len(self.lines)
 
     def cell(self, name: str, row: int) -> str:
-        return _cells.decode(self._columns[name][row].as_py())
+        return _cells.decode(self._columns[name].cells([row])[0])
 
     def describe(self, name: str, row: int, cause: str) -> str:
         text = self.cell(name, row).strip()
@@ -62,19 +64,19 @@ class Batch:
             raise self.error(name, int(holds.argmin()), cause)
 
     def texts(self, name: str) -> list[str]:
-        return [_cells.decode(cell).strip() for cell in self._columns[name].to_pylist()]
+        return [_cells.decode(cell).strip() for cell in self._columns[name].cells()]
 
     def labels(self, name: str, read: Callable[[str], int]) -> NDArray[np.int64]:
         """For a column of few values: `read` sees each once, in order of first use."""
         column = self._columns[name]
-        rows = np.frombuffer(column.indices.buffers()[1], np.int32, len(self))
-        values = np.empty(len(column.dictionary), np.int64)
-        for index, cell in enumerate(column.dictionary.to_pylist()):
+        labels, firsts = column.labels()
+        values = np.empty(len(firsts), np.int64)
+        for label, cell in enumerate(column.cells(firsts)):
             try:
-                values[index] = read(_cells.decode(cell))
+                values[label] = read(_cells.decode(cell))
             except ValueError as error:
-                raise self.error(name, int((rows == index).argmax()), str(error)) from None
-        return values.take(rows)
+                raise self.error(name, firsts[label], str(error)) from None
+        return values.take(labels)
 
     def integers(self, name: str, empty: int | None = None, clamp: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """An empty cell reads as `empty`. In the rows marked in `clamp`, a number may pass 64 bits."""
@@ -99,22 +101,13 @@ class Batch:
         return self._parse(name, lib.parse_time, "double", np.float64, lambda text, _: _cells.moment(text))
 
     def _parse(self, name: str, fast: Any, ctype: str, dtype: Any, read: Callable[[str, int], float]) -> NDArray[Any]:
-        _, offsets, text = self._columns[name].buffers()
-        values, odd = np.empty(len(self), dtype), np.empty(len(self), np.bool_)
-        fast(
-            ffi.from_buffer(text if text else b"\0"),
-            ffi.from_buffer("int32_t[]", offsets),
-            len(self),
-            ffi.from_buffer(f"{ctype}[]", values),
-            ffi.from_buffer("bool[]", odd),
-        )
-        if odd.any():
-            cells = self._columns[name].to_pylist()
-            for row in np.flatnonzero(odd).tolist():
-                try:
-                    values[row] = read(_cells.decode(cells[row]), row)
-                except ValueError as error:
-                    raise self.error(name, row, str(error)) from None
+        column = self._columns[name]
+        values, odd = column.parse(fast, ctype, dtype)
+        for row, cell in zip(odd, column.cells(odd), strict=True):
+            try:
+                values[row] = read(_cells.decode(cell), row)
+            except ValueError as error:
+                raise self.error(name, row, str(error)) from None
         return values
 
 
@@ -162,6 +155,10 @@ class Table:
         for chunk in self._chunks:
             text = io.BytesIO(chunk)
             for line in itertools.islice(text, MAX_TITLE_LINES + 1 - self._line):
+                if not nearest[2] and _RMM_ROW.match(line):
+                    self._assume_header(line, layouts)
+                    self._chunks = itertools.chain([line + text.read()], self._chunks)
+                    return
                 self._line += 1
                 empty = empty and not line.strip()
                 for separator in _SEPARATORS:
@@ -189,10 +186,18 @@ class Table:
             1,
         )
 
-    def batches(
-        self, wanted: Collection[str], labels: Collection[str] = (), may_be_cut: bool = False
-    ) -> Iterator[Batch]:
-        """Read those of the `wanted` columns that exist. `labels` are the ones meant for `Batch.labels`."""
+    def _assume_header(self, row: bytes, layouts: Sequence[Sequence[str]]) -> None:
+        """For the end of a log, as `tail` gives it."""
+        width = len(_header_cells(row, ","))
+        is_ours = width == len(_format.TITLES) + 1
+        self.titles = list(_format.TITLES if is_ours else _format.RMM_TITLES)
+        self.titles += [""] * (width - len(self.titles))
+        self.names = [title.lower() for title in self.titles]
+        self.layout = next(layout for layout in layouts if set(layout) <= set(self.names))
+        self.source.warn("the trace starts mid-run with no header, and is read in RMM's column order", self._line)
+
+    def batches(self, wanted: Collection[str], may_be_cut: bool = False) -> Iterator[Batch]:
+        """Read those of the `wanted` columns that exist."""
         if len(self.names) > MAX_COLUMNS:
             raise self.source.error(f"there are more columns than the limit of {MAX_COLUMNS:,}", self.header_line)
         for name in wanted:
@@ -205,10 +210,7 @@ class Table:
                 self.source.cut_off = True
                 return
             count = _count(chunk, b"\n") + unended
-            lines: Sequence[int] = range(self._line, self._line + count)
-            columns = self._split_regular(chunk, count, places, labels)
-            if columns is None:
-                columns, lines = self._split_irregular(chunk, places, labels)
+            columns, lines = self._split_regular(chunk, count, places) or self._split_irregular(chunk, places)
             self._blank_lines += count - 4 * len(lines)
             if self._blank_lines > MAX_BLANK_LINES:
                 raise self.source.error(f"there are more blank lines than the limit of {MAX_BLANK_LINES:,}", self._line)
@@ -221,40 +223,20 @@ class Table:
         named = max(place for place, name in enumerate(self.names) if name) + 1
         return any(cells) and (len(cells) < named or line.count(b'"') % 2 == 1)
 
-    def _split_regular(
-        self, chunk: bytes, count: int, places: dict[str, int], labels: Collection[str]
-    ) -> dict[str, Any] | None:
-        """The fast way, where every line is a full row. None for any other chunk."""
-        if chunk.startswith(b"\n\n") or (b'"' in chunk and _count(chunk, b'"') % 2):
+    def _split_regular(self, chunk: bytes, count: int, places: dict[str, int]) -> _Split | None:
+        """The fast way, where every line is a full row or empty. None for any other chunk."""
+        if not (found := _columns.split(chunk, count, self.separator, len(self.names))):
             return None
-        label = pa.dictionary(pa.int32(), pa.binary())
-        types = {str(place): label if name in labels else pa.binary() for name, place in places.items()}
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(chunk),
-                pyarrow.csv.ReadOptions(
-                    column_names=[str(place) for place in range(len(self.names))],
-                    use_threads=False,
-                    block_size=len(chunk) + 1,
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self.separator),
-                pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
-            )
-        except pa.ArrowInvalid:
-            return None
-        if table.num_rows != count or table.column(0).num_chunks != 1:
-            return None
-        columns = {name: table.column(str(place)).chunk(0) for name, place in places.items()}
+        columns, lines = found
         # Every layout has a size, so a row whose size starts with no digit may be blank, or a second header.
-        _, offsets, text = columns["size"].buffers()
-        ends = np.frombuffer(offsets, np.int32, count + 1)
-        if (ends[1:] == ends[:-1]).any() or (np.frombuffer(text, np.uint8)[ends[:-1]] - np.uint8(48) > 9).any():
+        if not columns[places["size"]].starts_with_digits():
             return None
-        return columns
+        numbers = (
+            range(self._line, self._line + count) if len(lines) == count else [self._line + at for at in lines.tolist()]
+        )
+        return {name: columns[place] for name, place in places.items()}, numbers
 
-    def _split_irregular(
-        self, chunk: bytes, places: dict[str, int], labels: Collection[str]
-    ) -> tuple[dict[str, Any], list[int]]:
+    def _split_irregular(self, chunk: bytes, places: dict[str, int]) -> _Split:
         """Copes with blank, short and padded rows, line ends in quotes, and the header again where logs were joined."""
         rows, lines = [], []
         width, size = len(self.names), places["size"]
@@ -278,10 +260,7 @@ class Table:
                 line = self._line + reader.line_num
         except csv.Error:
             raise self.source.error("a quote opens here and is not closed", line) from None
-        columns = {}
-        for name, place in places.items():
-            column = pa.array([row[place].encode("latin-1") for row in rows], pa.binary())
-            columns[name] = column.dictionary_encode() if name in labels else column
+        columns = {name: Column.of([row[place].encode("latin-1") for row in rows]) for name, place in places.items()}
         return columns, lines
 
 

@@ -1,7 +1,9 @@
 """RMM logs, as RMM writes them and as they come back from a spreadsheet."""
 
 import codecs
+import csv
 import gzip
+import io
 import os
 import threading
 
@@ -11,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cupool._errors import InputError
-from cupool.trace import _model, _native, _source, _table
+from cupool.trace import _columns, _model, _native, _source, _table
 from cupool.trace._log import EVENT
 from cupool.trace._read import open_log, read, read_trace
+from cupool.trace._summarise import summarise
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 LOG = HEADER + (
@@ -161,6 +164,33 @@ def test_a_log_cut_anywhere_is_read_as_far_as_it_goes(save):
         whole = text[: length + 1].count("\n") - 1
         assert trace.size.tolist() == [1234] * whole
         assert any("cut off" in warning for warning in trace.warnings) == ("\n" not in text[length - 1 : length + 1])
+
+
+@pytest.mark.parametrize(("extra", "held"), [("", None), (",0,4096,job.py:1 (f),", 4096)])
+def test_the_tail_of_a_log_needs_no_header(save, extra, held):
+    rows = ["ate,0x10,8,0", "7,10:00:01.5,allocate,0x20,512,0x2", "7,10:00:02.5,free,0x10,8,0"]
+    summary = summarise(open_log(save("".join(f"{row}{extra}\n" for row in rows))))
+    assert (summary.events, summary.peak_live_bytes, summary.peak_held_bytes) == (2, 520, held)
+    assert "line 2: the trace starts mid-run with no header" in summary.warnings[0]
+
+
+@given(st.lists(st.sampled_from([b"a", b"0123456789", b",", b",", b'"', b" ", b"\n", b"\xac", b"a,b\n", b'"a,",\n'])))
+def test_the_fast_splitter_agrees_with_the_csv_module_or_declines(parts):
+    text = b"".join(parts) + b"\n"
+    if found := _columns.split(text, text.count(b"\n"), ",", 2):
+        columns, lines = found
+        rows = list(csv.reader(io.StringIO(text.decode("latin-1")), skipinitialspace=True))
+        assert lines.tolist() == [line for line, row in enumerate(rows) if row]
+        for place, column in enumerate(columns):
+            cells = [row[place].encode("latin-1") for row in rows if row]
+            labels, firsts = column.labels()
+            assert column.cells() == cells
+            assert [firsts[label] for label in labels] == [cells.index(cell) for cell in cells]
+
+
+def test_the_fast_splitter_takes_quotes_padding_and_empty_lines():
+    columns, lines = _columns.split(b'"a;b"; 1\n\nc;""\n', 3, ";", 2)
+    assert ([column.cells() for column in columns], lines.tolist()) == ([[b"a;b", b"c"], [b"1", b""]], [0, 2])
 
 
 def test_a_cut_off_gzip_file(save):

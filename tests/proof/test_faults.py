@@ -73,7 +73,7 @@ def scenario(program, errors):
 
 
 def start(backend, around_pool):
-    sim.configure(capacity=CAPACITY, devices=2)
+    sim.configure(capacity=CAPACITY)
     program = Program(backend, around_pool, limit=CAPACITY)
     for kind in ("legacy", "non_blocking", "non_blocking", "external"):
         program.add_lane(kind)

@@ -39,7 +39,7 @@ class Machine(RuleBasedStateMachine):
         first_lanes=st.lists(lanes, min_size=2, max_size=4),
     )
     def start(self, capacity, streams, cache_limit, slack, first_lanes):
-        sim.configure(capacity=capacity, streams=streams, devices=2)
+        sim.configure(capacity=capacity, streams=streams)
         options = {"cache_limit": cache_limit} | ({} if self.backend == "pinned" else {"slack": slack})
         if self.backend in ("pinned", "managed"):  # the device's size does not bound these
             options["limit"] = capacity

@@ -63,6 +63,8 @@ cp_status cp_driver_find(void);
 cp_status cp_driver_start(void);
 cp_status cp_driver_describe(int *version, int *devices);
 cp_status cp_device_describe(int device, cp_device_info *info);
+/* The device of this thread's context; -1 if it has none, and CP_UNKNOWN_DEVICE if the driver will not say. */
+int cp_current_device(void);
 /* Bit d is set if device d has a primary context. Starts nothing. */
 uint64_t cp_active_devices(void);
 /* Waits for every active device, unless a stream is known to be capturing. */

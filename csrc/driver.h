@@ -103,8 +103,6 @@ cp_status cp_driver_status(const char *call, int result);
 int cp_device_count(void);
 /* As cp_active_devices, for a caller that cannot do with a partial answer. */
 cp_status cp_find_active_devices(uint64_t *devices);
-/* The device of this thread's context; -1 if it has none, and CP_UNKNOWN_DEVICE if the driver will not say. */
-int cp_current_device(void);
 /* Retains the device's primary context for the life of the process, and gives the number that a reset changes. */
 cp_status cp_context_open(int device, uint64_t *id);
 cp_status cp_context_check(int device, uint64_t id);

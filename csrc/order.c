@@ -269,6 +269,12 @@ size_t cp_order_borrow(cp_order *order, cp_user *taker) {
     return count;
 }
 
+bool cp_order_is_busy(const cp_order *order) {
+    for (const cp_user *user = order->users.all; user; user = user->next)
+        if (user->kind != CP_GRAPH && user->shelf.count) return true;
+    return false;
+}
+
 bool cp_is_in_graph(const cp_span *span) {
     if (span->state == CP_FREE) return cp_user_of(span->shelf)->kind == CP_GRAPH && !cp_user_of(span->shelf)->gone;
     FOR_EACH_USE (use, span) {

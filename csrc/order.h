@@ -44,6 +44,8 @@ void cp_order_quiet(cp_order *order, uint64_t tick, const cp_user *only);
  * number of streams that were waited for. */
 size_t cp_order_borrow(cp_order *order, cp_user *taker);
 
+/* Whether any stream has ranges on its shelf. */
+bool cp_order_is_busy(const cp_order *order);
 /* Whether a span that is not live is reserved for a graph. */
 bool cp_is_in_graph(const cp_span *span);
 

@@ -29,9 +29,8 @@ static cp_status check_context(cp_pool *pool) {
     if (status != CP_CONTEXT_LOST) return status;
     pool->lost = true;
     return cp_fail(status,
-                   "the CUDA context of device %d was reset, as numba.cuda.close() does, and this pool's "
-                   "memory went with it. Drop its arrays and make a new pool",
-                   pool->device);
+                   "the CUDA context was reset, as numba.cuda.close() does, and this pool's memory went with it. "
+                   "Drop its arrays and make a new pool");
 }
 
 /* For whatever may get or release memory. */
@@ -201,10 +200,12 @@ static cp_status place_when_short(cp_pool *pool, cp_request request, const cp_ca
 /* The rare reasons to wait while memory is plentiful. If the wait fails, the miss goes on without it. */
 static void tidy(cp_pool *pool, cp_request request, const cp_caller *caller) {
     cp_space *space = &pool->space;
+    /* Memory passes from or to a caller that names no stream only by a wait for the whole device. */
+    bool unseen =
+        space->order.unseen_bytes || (!request.taker && !space->order.host && cp_order_is_busy(&space->order));
     if (space->order.host && idle_bytes(pool) > pool->cache_limit && cp_releasable(space))
         trim(pool, caller, NULL, pool->counters.live_bytes + pool->cache_limit);
-    else if (cp_debris_has_piled_up(space) ||
-             (space->order.unseen_bytes && space->backing.held + request.size > cp_allowance(space)))
+    else if (cp_debris_has_piled_up(space) || (unseen && space->backing.held + request.size > cp_allowance(space)))
         trim(pool, caller, NULL, UINT64_MAX);
 }
 

@@ -37,6 +37,11 @@ def module() -> ModuleType:
     return sys.modules[cupy.__name__]
 
 
+def loaded() -> bool:
+    """Whether the program has imported CuPy. Until it has, there is no stream, device or pool of CuPy's to heed."""
+    return sys.modules.get("cupy") is not None
+
+
 def route() -> str:
     """Bind to CuPy if that is still to do, which starts CUDA. Returns "native" or "public"."""
     global _route, fallback_reason
@@ -54,8 +59,10 @@ def route() -> str:
 
 
 def current_device() -> int:
-    route()
     check(lib.cp_driver_start())  # in a forked child, this says what to do and CuPy's error does not
+    if not loaded():  # PyTorch and Numba can use a pool without it
+        return max(int(lib.cp_current_device()), 0)
+    route()
     return int(module().cuda.runtime.getDevice())
 
 

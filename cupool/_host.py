@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 import os
-import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ class _HostMemory(Allocator):
         return self, 0
 
     def _block(self, size: int) -> Any:
-        if self._options.backend == "pinned" and "cupy" in sys.modules:
+        if self._options.backend == "pinned" and _cupy.loaded():
             _cupy.route()
         return self._take(size, 0)
 
@@ -46,13 +45,13 @@ class _HostMemory(Allocator):
         return getattr(owner, "mem", owner), address, 0
 
     def _default_stream_device(self, device: int) -> int:
-        return _cupy.current_device() if "cupy" in sys.modules else -1
+        return _cupy.current_device() if _cupy.loaded() else -1
 
     def _out_of_memory(self, size: int, device: int) -> Exception:
         held, limit = self.total_bytes(), self.get_limit()
         message = f"Out of {self._options.backend} host memory allocating {size:,} bytes (held so far: {held:,} bytes"
         message += f", limit: {limit:,} bytes)." if limit else ")."
-        return _host_error(message) if "cupy" in sys.modules else MemoryError(message)
+        return _host_error(message) if _cupy.loaded() else MemoryError(message)
 
 
 def _host_error(message: str) -> Exception:

@@ -85,6 +85,7 @@ class MemoryPool(Allocator, _DeviceMethods):
     def _malloc(self, size: Any, device: int | None = None) -> Any:
         """Whatever the native `malloc` leaves to Python: the first call, hooks, debugging and the public route."""
         size = checked_size(size)
+        _cupy.route()
         if device is None:
             device = _cupy.current_device()
         cuda = _cupy.module().cuda
@@ -194,7 +195,6 @@ class DevicePool(_DeviceMethods):
 
     def malloc(self, size: int) -> Any:
         """Allocate `size` bytes on this device, for its current stream."""
-        _cupy.route()
         return self._pool._malloc(size, self.id)
 
 

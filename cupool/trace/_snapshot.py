@@ -132,6 +132,8 @@ def _blocks(pool: "DevicePool") -> tuple[LiveBlock, ...]:
 
 
 def _fft_plan_bytes(device: int) -> int:
+    if not _cupy.loaded():
+        return 0
     cupy = _cupy.module()
     with contextlib.nullcontext() if device == _cupy.current_device() else cupy.cuda.Device(device):
         return int(cupy.fft.config.get_plan_cache().get_curr_memsize())

@@ -168,3 +168,27 @@ def test_installing_too_late_says_so():
         assert isinstance(cupy.get_default_memory_pool(), cupy.cuda.MemoryPool)
         assert np.array_equal(array.copy_to_host(), host)
     """)
+
+
+def test_numba_takes_over_from_a_busy_cupy_before_it_has_freed_anything():
+    run(
+        """
+        import cupy
+        cupool.install(libraries=["cupy", "numba"])
+        cupy.zeros(64 * MIB, "u1")
+        array = cuda.device_array(64 * MIB, "u1")
+        assert sim.peak_bytes() == 64 * MIB
+        """
+    )
+
+
+def test_the_pool_reports_without_cupy():
+    run(
+        """
+        pool = cupool.install(libraries=["numba"])
+        cuda.select_device(1)
+        array = cuda.to_device(host)
+        assert pool.stats().live_bytes == pool.snapshot().live_bytes == pool.device(1).used_bytes() == 8 * MIB
+        """,
+        first="import sys; sys.modules['cupy'] = None",
+    )

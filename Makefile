@@ -44,7 +44,7 @@ test-package: $(VENV)/ready-for-tests
 	$(BIN)/python -m build --outdir build/package . >build/package.log 2>&1 || { cat build/package.log; exit 1; }
 	$(PYTHON) -m venv build/package/venv
 	cd build/package && wheel=$$(ls *.whl) && set -ef && for cupy in $(OTHER_CUPYS); do \
-		venv/bin/python $(PIP) $$wheel $$cupy pytest pytest-timeout; \
+		venv/bin/python $(PIP) $$wheel $$cupy hypothesis pytest pytest-timeout; \
 		venv/bin/cupool doctor; \
 		venv/bin/cupool bench; \
 		venv/bin/pytest -q -c ../../pyproject.toml ../../tests/core ../../tests/plan; \

@@ -85,6 +85,12 @@ def test_however_it_ends_the_status_and_the_trace_are_kept(run, tmp_path, ending
     assert read(tmp_path / "job.csv.gz").peak_live_bytes == 1234
 
 
+def test_an_interrupt_before_cupy_is_imported_still_ends_by_the_signal(run, tmp_path):
+    """Python forgets the interrupt if an exit handler evaluates a string, as importing a dataclass does."""
+    result = run("raise KeyboardInterrupt", "--html", "job.html", "job.py")
+    assert (result.returncode, (tmp_path / "job.html").exists()) == (-signal.SIGINT, True)
+
+
 @pytest.mark.parametrize("ending", ["raise SystemExit(0)", "with contextlib.suppress(SystemExit): sys.exit(2)"])
 def test_an_exit_that_is_no_failure_still_fits(dry, ending):
     found, _ = dry(f"import contextlib, cupy, sys\ncupy.show_config()\nx = cupy.empty(1234, 'b')\n{ending}")

@@ -26,6 +26,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 ALL_SECONDS = 465
 CONFORMANCE = ROOT / "tests/core/test_conformance.py"
+PYTORCH_TESTS = ROOT / "tests/integrations/test_torch.py"
 PYTEST_ON_SIMULATOR = "import cupool.sim, pytest; cupool.sim.enable(devices=2); raise SystemExit(pytest.main())"
 REHEARSAL = (
     "**This is a rehearsal on the simulator. No GPU took part.** It shows only that the check itself runs: no kernel "
@@ -81,8 +82,11 @@ class Check:
         if not self.run("Making the environment", 60, "-m", "venv", "--clear", folder)[0].passed:
             return False
         self.python = str(folder / "bin/python")
+        return self.install("Installing", wheels, "-e", ".", *needs(cuda))
+
+    def install(self, title: str, wheels: Path, *packages: str) -> bool:
         offline = "--no-index", "--find-links", wheels, "--disable-pip-version-check", "--no-compile"
-        return self.run("Installing", 180, "-m", "pip", "install", *offline, "-e", ".", *needs(cuda))[0].passed
+        return self.run(title, 180, "-m", "pip", "install", *offline, *packages)[0].passed
 
     def test(self, path: Path) -> None:
         """One process for each file, since a fault on the GPU ruins the rest of its process."""
@@ -148,15 +152,15 @@ def needs(cuda: int) -> list[str]:
     return [*building, *project["project"]["dependencies"], *extras[f"cuda{cuda}"], *extras["test"], *tools]
 
 
-def fetch(wheels: Path, cuda: int) -> int:
+def fetch(wheels: Path, packages: list[str]) -> int:
     """Through an environment of its own, because the system's Python may have no pip."""
     (wheels / "complete").unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         download = [f"{folder}/bin/python", "-m", "pip", "download", "--quiet", "--only-binary=:all:", "-d", wheels]
-        status = subprocess.call([sys.executable, "-m", "venv", folder]) or subprocess.call([*download, *needs(cuda)])
+        status = subprocess.call([sys.executable, "-m", "venv", folder]) or subprocess.call([*download, *packages])
     if not status:
-        (wheels / "complete").write_text("\n".join(needs(cuda)))
-        print(f"The wheels for CUDA {cuda} are in {wheels}")
+        (wheels / "complete").write_text("\n".join(packages))
+        print(f"The wheels are in {wheels}")
     return status
 
 
@@ -181,16 +185,19 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="use the simulator")
     parser.add_argument("--here", action="store_true", help="use this Python's packages, and install nothing")
     parser.add_argument("--no-benchmarks", action="store_true")
+    parser.add_argument("--no-torch", action="store_true", help="do not fetch PyTorch, which is most of the wheels")
     given = parser.parse_args()
     driver_version, problem = find_driver()
     cuda = given.cuda or max(driver_version, 12)
     wheels = given.wheels.resolve() / f"cuda{cuda}"
+    # PyPI's PyTorch is built for CUDA 13.
+    packages = needs(cuda) + (["torch"] if cuda == 13 and not given.no_torch else [])
     if given.action == "wheels":
-        return fetch(wheels, cuda)
+        return fetch(wheels, packages)
     if problem and not given.rehearse:
         print(f"Skipped, and nothing was checked: {problem}. --rehearse tries the check itself on the simulator.")
         return 0
-    if not given.here and not (wheels / "complete").exists() and (status := fetch(wheels, cuda)):
+    if not given.here and not (wheels / "complete").exists() and (status := fetch(wheels, packages)):
         return status
 
     given.report.parent.mkdir(parents=True, exist_ok=True)
@@ -201,10 +208,15 @@ def main() -> int:
             step.details = ["```", printed.strip(), "```"]
         marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text()]
         for path in dict.fromkeys([CONFORMANCE, *marked]):
-            check.test(path)
+            if path != PYTORCH_TESTS:
+                check.test(path)
         if not given.no_benchmarks:
             check.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", 5, "--pairs", 20_000)
             check.measure("cupool bench", 180, "-m", "cupool", "bench", "--no-fit")
+        # It is slow to install, so it comes last. Without it, its tests skip and say why.
+        if not given.here and not given.no_torch and any(wheels.glob("torch-*")):
+            check.install("Installing PyTorch", wheels, "torch")
+        check.test(PYTORCH_TESTS)
     report = check.report()
     given.report.write_text(report, encoding="utf-8")
     print(f"\n{report.split(chr(10) + '## ')[0]}\nThe report is {given.report}")

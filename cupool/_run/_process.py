@@ -65,7 +65,7 @@ class Process:
         _ledger.write(self._ledger, kind, self._recording.failures() if self._recording else 0, *fields)
 
     def _with_settings(self, install: Callable[..., Any]) -> Callable[..., Any]:
-        """A program may call `install` itself, even before it imports CuPy. It gets the options that it leaves out."""
+        """`install` with the run's options as its defaults. The program may call it too, even before importing CuPy."""
 
         @functools.wraps(install)
         def install_with_settings(*values: Any, **named: Any) -> Any:
@@ -78,14 +78,9 @@ class Process:
     def _install(self, library: str) -> None:
         if library in self._libraries:
             return
-        if self._dry:
-            self._dry.start()
         self._libraries.append(library)
-        options = dict(self._settings.pool)
-        if self._settings.libraries != ["cupy"]:
-            options["libraries"] = list(self._libraries)
         try:
-            cupool.install(**options)
+            cupool.install(libraries=list(self._libraries))
         except cupool.CupoolError as error:
             # The program may do without a GPU, as it would under plain Python.
             print(f"cupool: warning: {library} is not on cupool: {error}", file=sys.stderr)

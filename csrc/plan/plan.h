@@ -30,3 +30,14 @@ int plan_bounds(const plan_input *input, int64_t *arena, int64_t *blobs);
 
 /* Find two buffers that share a byte while both are alive. `pair` is {-1, -1} when there are none. */
 int plan_find_clash(const plan_input *input, const int64_t *offset, int32_t pair[2]);
+
+/* Numbers, or else CSV cells that are each followed by a line feed, with their quotes in pairs. */
+typedef struct {
+    const int64_t *numbers;
+    const char *text;
+} plan_column;
+
+enum { PLAN_NUMBER_WIDTH = 21 }; /* with a sign and a separator */
+
+/* Write CSV rows, moving each column past them. Returns their length. */
+int64_t plan_write_rows(plan_column *columns, int32_t width, int32_t rows, char *out);

@@ -1,7 +1,7 @@
 """Calls into the C planner, which runs without the GIL."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,3 +69,13 @@ def find_clash(table: Table, size: Column, offset: Column) -> tuple[int, int] | 
     request, pair = _Input(table, size), ffi.new("int32_t[2]")
     _check(lib.plan_find_clash(request.struct, _pointer(offset), pair))
     return None if pair[0] < 0 else (pair[0], pair[1])
+
+
+def csv_rows(columns: Sequence[Column | Sequence[str]]) -> bytes:
+    """From columns of equal length, each of numbers or of cells that are already quoted."""
+    rows = len(columns[0])
+    data = [_pointer(c) if isinstance(c, np.ndarray) else "\n".join([*c, ""]).encode() for c in columns]
+    fields = [{"text": ffi.from_buffer(d)} if isinstance(d, bytes) else {"numbers": d} for d in data]
+    out = np.empty(sum(len(d) if isinstance(d, bytes) else rows * lib.PLAN_NUMBER_WIDTH for d in data), np.uint8)
+    length = lib.plan_write_rows(ffi.new("plan_column[]", fields), len(fields), rows, ffi.from_buffer(out))
+    return out[:length].tobytes()

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cupool._sizes import format_bytes
+from cupool.plan import _c
 from cupool.plan._buffers import Column
+from cupool.plan._errors import BadBufferError
 from cupool.plan._files import replacing
 from cupool.plan._plan import Plan
 from cupool.trace._model import Lifetimes
@@ -30,6 +30,8 @@ def flat_offsets(plan: Plan) -> Column:
     for blob in plan.blobs:
         starts.append(end + -end % blob.alignment)
         end = starts[-1] + blob.size
+    if end >= 2**63:
+        raise BadBufferError("the blobs cannot be laid end to end: the common multiples of their alignments overflow")
     return np.array(starts, np.int64)[plan._place]
 
 
@@ -38,10 +40,8 @@ def _cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]|^\s|\s$', text) else text
 
 
-def _cells(values: Sequence[str] | Column) -> Sequence[Any]:
-    if isinstance(values, np.ndarray):
-        return list(values.tolist())
-    if not _SPECIAL.search("".join(values)):
+def _cells(values: Sequence[str] | Column) -> Sequence[str] | Column:
+    if isinstance(values, np.ndarray) or not _SPECIAL.search("".join(values)):
         return values
     return [_cell(text) if _SPECIAL.search(text) else text for text in values]
 
@@ -60,9 +60,7 @@ def write_csv(plan: Plan, rows: Lifetimes, path: Path) -> None:
     with replacing(path) as file:
         file.write((",".join(map(_cell, columns)) + "\n").encode())
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            cells = [_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values()]
-            lines = (",".join(["%s"] * len(cells)) + "\n") * len(cells[0])
-            file.write((lines % tuple(chain.from_iterable(zip(*cells, strict=True)))).encode())
+            file.write(_c.csv_rows([_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values()]))
 
 
 def draw(plan: Plan, title: str, path: Path) -> None:

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import random
 import signal
@@ -149,3 +150,20 @@ def test_ctrl_c_keeps_the_best_plan_so_far(tmp_path, written):
     assert "Best so far" in line and process.returncode == 0
     assert result["interrupted"] and result["size"] == Plan.load(tmp_path / "plan.json").size
     assert len(written()) == 5000
+
+
+def test_blobs_whose_common_alignment_overflows_are_refused(run, tmp_path):
+    primes = (2147483647, 2147483629, 2147483587)
+    rows = "".join(f"b{step},{step},{step + 1},1,{prime}\n" for step, prime in enumerate(primes))
+    content = f"id,lower,upper,size,alignment\nbig,0,3,9,1\n{rows}"
+    assert "alignments" in run(content, "-o", "out.csv", "--blobs", status=1).stderr
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_any_cell_and_number_is_written_as_it_was_read(run, written):
+    names = ["é😀", 'a "b"', "two\nlines", '"', *map(str, range(20_000))]
+    rows = [[name, str(-(2**63) + 1 + at), str(2**63 - 1), "0", ""] for at, name in enumerate(names)]
+    text = io.StringIO()
+    csv.writer(text).writerows([["id", "lower", "upper", "size", "note"], *rows])
+    run(text.getvalue(), "-o", "out.csv")
+    assert [list(row.values()) for row in written()] == [[*row, "0"] for row in rows]

@@ -99,9 +99,8 @@ class BufferPool:
         """The smallest free buffer that fits and is not far too large, or else a new one. `separate` asks for new."""
         size = whole_number(size, "size")
         with self._lock:
-            capturing = any(use.capturing() for use in self._uses())
-            node = None if separate or capturing else self._take_free(size)
-            node = node or _Node(Handover(self._source.host), in_graph=capturing)
+            node = None if separate or self._capturing() else self._take_free(size)
+            node = node or _Node(Handover(self._source.host))
             if node.block is None:
                 node.block = self._new_block(node, size)
             self._begin(node)
@@ -114,7 +113,7 @@ class BufferPool:
         with self._lock:
             node = self._held(buffer)
             # A graph keeps using the buffers that it captured, and only the allocator knows for how long.
-            release = release or node.in_graph or any(use.capturing() for use in self._uses())
+            release = release or node.in_graph or self._capturing()
             self._end(node)
             self._live.remove(node)
             node.holder = None
@@ -180,6 +179,9 @@ class BufferPool:
         tied = current if self._stream is None else Use.of(self._stream, self._source.device or 0)
         return [current] if tied == current else [tied, current]
 
+    def _capturing(self) -> bool:
+        return any(use.capturing() for use in self._uses())
+
     def _on_stream(self) -> Any:
         return nullcontext() if self._stream is None or self._source.host else self._stream
 
@@ -216,6 +218,7 @@ class BufferPool:
             raise
 
     def _new_block(self, node: _Node, size: int) -> Block:
+        node.in_graph |= self._capturing()
         with on_device(self._source.device), self._on_stream():
             try:
                 return allocate_blobs(self._source, [Blob(size, _ALIGNMENT)], node.handover)[0]

@@ -67,7 +67,7 @@ class Director:
                 self._hits += replay.hits
                 self._fallbacks += replay.fallbacks
                 if program.lanes is lanes:
-                    program.strayed = program.strayed + 1 if replay.fallbacks else 0
+                    program.strayed = program.strayed + 1 if replay.strayed else 0
                 if program.strayed == program.patience:
                     program.lanes, program.seats, program.strayed = None, [], 0
                     program.patience *= 2

@@ -45,7 +45,7 @@ class Lane:
     """The plan for one stream's allocations."""
 
     def __init__(self, notes: Sequence[Note], seconds: float) -> None:
-        self.device = notes[0].use.device
+        self.device, self.requests = notes[0].use.device, len(notes)
         rows = [(note.lower, note.upper, _rounded(note.size), POOL_ALIGNMENT) for note in notes if note.temporary]
         table = Table(range(len(rows)), *np.array(rows, np.int64).reshape(-1, 4).T)
         self.plan = search(table, "offsets", seconds)
@@ -163,11 +163,16 @@ class Replay(Interposer):
 
     def __init__(self, lanes: Sequence[Lane], arenas: list[LaneArena | None]) -> None:
         super().__init__()
-        self.hits = self.fallbacks = 0
+        self.hits = self.fallbacks = self._results = 0
         self._lanes, self._arenas = lanes, arenas
         self._turns: dict[Use, _Turn] = {}
         self._turn: _Turn | None = None
         self._starved = False
+
+    @property
+    def strayed(self) -> bool:
+        """A missing request counts too: later ones of its size took the wrong places, which may be the pool's."""
+        return self.fallbacks > 0 or self.hits + self._results != sum(lane.requests for lane in self._lanes)
 
     def malloc(self, size: int) -> Any:
         thread = self.thread
@@ -191,6 +196,7 @@ class Replay(Interposer):
             place, arena = next(upcoming, None), turn.arena
             if place is None or place is _POOL or arena is None or arena.busy.find(1, place[1], place[2]) >= 0:
                 self.fallbacks += place is not _POOL
+                self._results += place is _POOL
                 del arena
                 return self._from_pool(size)
 

@@ -102,8 +102,11 @@ class Handover:
         """Order the coming work of a stream, and of its guest, after all earlier uses. On the host, wait for them."""
         owner, capturing = self._owner, use.capturing()
         if owner is not None and owner != use:
-            self._take_from(owner, use, capturing)
+            self._take_from(owner if capturing else owner.lapsed(), use, capturing)
             self._fence_guests()
+        for earlier in list(self._guests):  # named since the last end, so they stay guests until the next
+            if not earlier.capturing():
+                self.also(earlier)
         on_host = self._host or capturing or (guest is not None and guest.capturing())
         while self._fences:
             fence = self._fences[0]
@@ -160,8 +163,8 @@ class Handover:
     def drain(self, home: Use | None) -> None:
         """Wait for every stream but `home`, the only one that the allocator knows of."""
         for use in (self._owner, *self._guests):
-            if use is not None and use != home and not use.capturing():
-                self.also(use)
+            if use is not None and use != home and not use.lapsed().capturing():
+                self.also(use.lapsed())
         for fence in list(self._fences):
             if fence.use != home:
                 fence.wait_on_host()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
@@ -12,7 +13,7 @@ from cupool.plan._buffers import Buffer, Name, valid_alignment, valid_name, whol
 from cupool.plan._errors import BadBufferError, OutgrownError, StateError, UnknownBufferError
 from cupool.plan._memory import Array, NamedMemory, address_of, allocate_blobs
 from cupool.plan._plan import Blob, Plan
-from cupool.plan._search import plan_offsets
+from cupool.plan._search import plan_offsets, valid_seconds
 
 SlotKind = Literal["temporary", "persistent", "prepare"]
 
@@ -70,6 +71,10 @@ class Scratch(NamedMemory):
             if not array.flags.c_contiguous or (slot.size and address_of(array) % slot.alignment):
                 raise BadBufferError(f"slot {name!r} needs a contiguous array aligned to {slot.alignment} bytes")
             self._bytes[name] = array.reshape(-1).view(np.uint8)[: slot.size]
+        spans = [(address_of(raw), raw.size, name) for name, raw in self._bytes.items() if raw.size]
+        for (start, size, first), (following, _, second) in pairwise(sorted(spans, key=lambda span: span[0])):
+            if start + size > following:
+                raise BadBufferError(f"the arrays of slots {first!r} and {second!r} overlap")
 
     def _names(self) -> Mapping[Name, object]:
         return self._bytes
@@ -122,7 +127,7 @@ class Workspace:
     def __init__(
         self, *operators: Operator, count: int = 1, timeout: float | None = TIMEOUT, source: Any = None
     ) -> None:
-        self._timeout = timeout
+        self._timeout = None if timeout is None else valid_seconds(timeout, "timeout")
         self._members: dict[int, _Member] = {}
         buffers: list[Buffer] = []
         for step, operator in enumerate(operators):

@@ -186,3 +186,16 @@ def test_the_total_is_always_what_the_allocator_has_lent(pool, regrow, steps):
         assert buffers.total_bytes == pool.used_bytes()
         assert len({address(buffer) for buffer in held if buffer.size}) == sum(buffer.size > 0 for buffer in held)
     buffers.clear()
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_buffer_that_grew_during_a_capture_is_not_handed_out_again(pool, streams, fill, keep):
+    buffers = BufferPool()
+    with streams[0]:
+        buffer = buffers.allocate(0 if keep else 512)
+        streams[0].begin_capture()
+        buffers.grow(buffer, 4096, keep=keep)
+        captured = fill(buffer.array(), 1).data.ptr
+        graph = streams[0].end_capture()
+        buffers.recycle(buffer)
+        assert captured not in recycled(buffers, 4096, 4096) and graph

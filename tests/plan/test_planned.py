@@ -423,3 +423,23 @@ def test_a_kept_temporary_may_outlive_the_raw_stream_that_made_it(pool, cupy, st
     kept.clear()
     with streams[0]:
         assert values(function(3)) == {3}
+
+
+@pytest.mark.parametrize("result_size", [KiB, 4 * KiB])
+def test_a_first_call_that_fills_a_cache_is_recorded_again(pool, new, copied, result_size):
+    cache = []
+
+    @planned
+    def function(_):
+        if not cache:
+            cache.append(new(4 * KiB))
+        return copied(copied(new(4 * KiB))[:result_size])
+
+    result = None
+    for _ in range(6):
+        result = function(result)
+    before, asked = function.stats(), requests(pool)
+    for _ in range(10):
+        result = function(result)
+    after = function.stats()
+    assert (after.hits - before.hits, after.fallbacks - before.fallbacks, requests(pool) - asked) == (20, 0, 10)

@@ -3,6 +3,7 @@
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -333,3 +334,30 @@ def test_pools_join_and_leave_a_set_only_while_idle(pool):
     assert pools.remove() is None
     with pytest.raises(StateError, match="no pools"):
         pools.acquire()
+
+
+@pytest.mark.parametrize("kind", ["pool", "set", "pass", "bare arena"])
+def test_a_stream_named_between_two_uses_is_waited_for(pool, cupy, streams, fill, copied, values, kind):
+    owner, out = {"pool": BlobPool, "set": PoolSet}.get(kind, Arena)(OFFSETS), cupy.empty(4096, "u1")
+    use = {"pass": lambda: owner, "bare arena": lambda: nullcontext(owner)}.get(kind) or owner.acquire
+    with streams[0], use() as memory:
+        result = fill(memory["a"], 1)
+    streams[1].wait_event(streams[0].record())
+    with streams[1]:
+        copied(result, out)
+    pool.record_stream(result, streams[1])
+    with streams[0], use() as memory:
+        fill(memory["a"], 2)
+    assert values(out, streams[0]) == {1}
+
+
+@pytest.mark.filterwarnings("ignore:.*ExternalStream")
+@pytest.mark.parametrize("then", [Arena.clear, lambda arena: arena["a"]])
+def test_an_arena_may_outlive_the_raw_stream_that_used_it(pool, cupy, fill, values, then):
+    arena, handle = Arena(OFFSETS), cupy.cuda.runtime.streamCreate()
+    arena["a"]
+    with cupy.cuda.ExternalStream(handle):
+        fill(arena["a"], 1)
+    cupy.cuda.runtime.streamDestroy(handle)
+    then(arena)
+    assert values(fill(arena["a"], 2)) == {2}

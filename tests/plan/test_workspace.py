@@ -159,3 +159,15 @@ def test_threads_have_their_own_temporaries_and_share_persistent_slots(pool):
     with ThreadPoolExecutor(2) as threads:
         one, other = threads.map(lambda _: workspace.run(operator, addresses), range(2))
     assert one[0] != other[0] and one[1] == other[1]
+
+
+def test_supplied_slots_may_touch_but_not_overlap(sim):
+    slots, array = [Slot("a", 128), Slot("b", 64), Slot("none", 0)], cupool.host_pool().empty(256, "u1")
+    assert len(Scratch(slots, {"a": array, "b": array[128:], "none": array[64:]})) == 3
+    with pytest.raises(BadBufferError, match="'a' and 'b' overlap"):
+        Scratch(slots, {"b": array[64:], "a": array})
+
+
+def test_a_bad_timeout_is_refused_at_once(pool):
+    with pytest.raises(ValueError, match="timeout"):
+        Workspace(Probe(Slot("a", 64)), timeout=-1)

@@ -26,7 +26,8 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 ALL_SECONDS = 465
 CONFORMANCE = ROOT / "tests/core/test_conformance.py"
-PYTORCH_TESTS = ROOT / "tests/integrations/test_torch.py"
+PYTORCH = "torch==2.14.*"
+TOOLKITS = {12: "12.*", 13: "13.0.3"}  # the one that this PyTorch asks for
 PYTEST_ON_SIMULATOR = "import cupool.sim, pytest; cupool.sim.enable(devices=2); raise SystemExit(pytest.main())"
 REHEARSAL = (
     "**This is a rehearsal on the simulator. No GPU took part.** It shows only that the check itself runs: no kernel "
@@ -147,7 +148,7 @@ def describe_tests(step: Step, results: Path) -> None:
 def needs(cuda: int) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = project["project"]["optional-dependencies"]
-    tools = ["cffi", "pycparser", f"cuda-toolkit[cublas,cudart,cufft,nvrtc]=={cuda}.*"]
+    tools = ["cffi", "pycparser", f"cuda-toolkit[cublas,cudart,cufft,nvrtc]=={TOOLKITS[cuda]}"]
     building = project["build-system"]["requires"]
     return [*building, *project["project"]["dependencies"], *extras[f"cuda{cuda}"], *extras["test"], *tools]
 
@@ -191,7 +192,7 @@ def main() -> int:
     cuda = given.cuda or max(driver_version, 12)
     wheels = given.wheels.resolve() / f"cuda{cuda}"
     # PyPI's PyTorch is built for CUDA 13.
-    packages = needs(cuda) + (["torch"] if cuda == 13 and not given.no_torch else [])
+    packages = ([PYTORCH] if cuda == 13 and not given.no_torch else []) + needs(cuda)
     if given.action == "wheels":
         return fetch(wheels, packages)
     if problem and not given.rehearse:
@@ -207,16 +208,18 @@ def main() -> int:
             step, printed = check.run("cupool doctor", 60, "-m", "cupool", "doctor")
             step.details = ["```", printed.strip(), "```"]
         marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text()]
+        integrations = [path for path in marked if path.parent.name == "integrations"]
         for path in dict.fromkeys([CONFORMANCE, *marked]):
-            if path != PYTORCH_TESTS:
+            if path not in integrations:
                 check.test(path)
         if not given.no_benchmarks:
             check.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", 5, "--pairs", 20_000)
             check.measure("cupool bench", 180, "-m", "cupool", "bench", "--no-fit")
-        # It is slow to install, so it comes last. Without it, its tests skip and say why.
+        # PyTorch is slow to install, so it comes last. Without it, its tests skip and say why.
         if not given.here and not given.no_torch and any(wheels.glob("torch-*")):
-            check.install("Installing PyTorch", wheels, "torch")
-        check.test(PYTORCH_TESTS)
+            check.install("Installing PyTorch", wheels, PYTORCH)
+        for path in integrations:
+            check.test(path)
     report = check.report()
     given.report.write_text(report, encoding="utf-8")
     print(f"\n{report.split(chr(10) + '## ')[0]}\nThe report is {given.report}")

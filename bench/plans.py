@@ -32,18 +32,17 @@ def numbered(rows: Rows) -> list[tuple[int, ...]]:
 
 def greedy_blobs(rows: Rows) -> int:
     """Greedy by size: from the largest down, each buffer takes the smallest blob that is idle all its life."""
-    times = np.unique([row[:2] for row in rows])
-    busy, sizes = np.zeros((len(times), 64), bool), []
-    for lower, upper, size in sorted(rows, key=lambda row: -row[2]):
-        first, end = times.searchsorted([lower, upper])
-        idle = np.flatnonzero(~busy[first:end, : len(sizes)].any(axis=0))
-        blob = idle[np.take(sizes, idle).argmin()] if len(idle) else len(sizes)
-        if blob == len(sizes):
-            sizes.append(size)
-        if blob == busy.shape[1]:
-            busy = np.hstack([busy, np.zeros_like(busy)])
-        busy[first:end, blob] = True
-    return sum(sizes)
+    lower, upper, size = np.array(sorted(rows, key=lambda row: -row[2])).T.copy()
+    blobs, sizes, count = np.zeros(len(rows), np.intp), np.zeros(len(rows), np.int64), 0
+    for at in range(len(rows)):
+        idle = np.ones(count, bool)
+        idle[blobs[:at][(lower[:at] < upper[at]) & (upper[:at] > lower[at])]] = False
+        if len(idle := np.flatnonzero(idle)):
+            blobs[at] = idle[sizes[idle].argmin()]
+        else:
+            blobs[at], sizes[count] = count, size[at]
+            count += 1
+    return int(sizes.sum())
 
 
 def solve(planner: str, rows: Rows, seconds: float) -> tuple[int, float]:

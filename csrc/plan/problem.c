@@ -131,10 +131,12 @@ int64_t *problem_blob_floors(Job *job, const Problem *problem, int32_t *count) {
     int32_t *order = sorted_indices(job, problem->count, key), leaves = 1;
     while (leaves < problem->sections + 2) leaves *= 2;
     int32_t *tree = TAKE(job, int32_t, 2 * leaves);
+    Stretch *lives = TAKE(job, Stretch, problem->count); /* gathered first, so that their cache misses overlap */
+    for (int32_t i = 0; i < problem->count; i++)
+        lives[i] = (Stretch){problem->items[order[i]].first, problem->items[order[i]].end};
     *count = 0;
     for (int32_t i = 0; i < problem->count; i++) {
-        const Item *item = &problem->items[order[i]];
-        for (int32_t l = item->first + leaves, r = item->end + 1 + leaves; l > 1; l /= 2, r /= 2) {
+        for (int32_t l = lives[i].first + leaves, r = lives[i].end + 1 + leaves; l > 1; l /= 2, r /= 2) {
             if (r - l > 1 && l / 2 != r / 2) tree[l ^ 1] += !(l & 1), tree[r ^ 1] += r & 1;
             int32_t lifted = 0;
             for (int32_t node = l;; node = r) {
@@ -145,7 +147,7 @@ int64_t *problem_blob_floors(Job *job, const Problem *problem, int32_t *count) {
             }
             if (!lifted && l / 2 == r / 2) break;
         }
-        if (tree[1] > *count) floors[(*count)++] = item->size;
+        if (tree[1] > *count) floors[(*count)++] = problem->items[order[i]].size;
     }
     job_release(job, mark);
     return floors;

@@ -87,8 +87,8 @@ def command(
 
     reading = time.monotonic()
     rows, table, warnings = read_table(file, alignment)
-    # Checking and writing the plan take a little longer than reading its rows did.
-    reserve = min(time.monotonic() - reading, _MOST_SECONDS_A_ROW * len(rows)) * (2.5 if save else 1.25)
+    # Checking and writing the plan take longer than reading its rows did, by about these factors.
+    reserve = min(time.monotonic() - reading, _MOST_SECONDS_A_ROW * len(rows)) * (3.5 if save else 1.75)
     for warning in warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
     with _interruption() as interrupted:
@@ -152,11 +152,14 @@ def _search(table: "Table", kind: "Kind", seconds: float, interrupted: threading
 
 
 def _summary(plan: "Plan", seconds: float, interrupted: bool) -> dict[str, Any]:
+    from cupool.plan._export import end_to_end
+
     return {
         "kind": plan.kind,
         "buffers": len(plan),
         "blobs": len(plan.blobs),
         "size": plan.size,
+        "extent": end_to_end(plan)[1],
         "lower_bound": plan.lower_bound,
         "ratio": plan.size / plan.lower_bound if plan.lower_bound else 1.0,
         "seconds": round(seconds, 3),
@@ -171,6 +174,8 @@ def _print(result: dict[str, Any], written: list[Path]) -> None:
     where = plural(result["blobs"], "blob") if result["kind"] == "blobs" else "one arena"
     verdict = "at the lower bound" if size == bound else f"{result['ratio']:.4f} × the lower bound of {bound:,}"
     click.echo(f"{plural(result['buffers'], 'buffer')} in {where}: {format_bytes(size)} ({size:,} bytes), {verdict}")
+    if result["extent"] > size:
+        click.echo(f"Aligned end to end, as in the offset column, the blobs span {result['extent']:,} bytes.")
     if result["interrupted"]:
         click.echo("Interrupted: this is the best plan so far.")
     for path in written:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupool.plan._errors import BadBufferError, UnknownBufferError
-from cupool.trace._model import MAX_BUFFERS, Lifetimes
+from cupool.trace._model import MAX_BUFFERS, MAX_TOTAL_BYTES, Lifetimes
 
 __all__ = ["MAX_BUFFERS"]
 
@@ -21,10 +21,9 @@ Column = NDArray[np.int64]
 
 POOL_ALIGNMENT = 512
 MAX_ALIGNMENT = 2**31
-MAX_TOTAL = 2**62
 
 
-def whole_number(value: Any, what: str, least: int = 0, most: int = MAX_TOTAL) -> int:
+def whole_number(value: Any, what: str, least: int = 0, most: int = MAX_TOTAL_BYTES) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise BadBufferError(f"{what} must be a whole number, not {value!r}")
     if not least <= (number := operator.index(value)) <= most:
@@ -79,7 +78,9 @@ class Table:
             (self.alignment < 1) | (self.alignment > MAX_ALIGNMENT), f"needs an alignment from 1 to {MAX_ALIGNMENT}"
         )
         total = np.cumsum(self.size.astype(np.float64) + self.alignment)
-        self._refuse(total > MAX_TOTAL, "has a size that overflows: all sizes together must stay below 2**62 bytes")
+        self._refuse(
+            total > MAX_TOTAL_BYTES, "has a size that overflows: all sizes together must stay below 2**62 bytes"
+        )
 
     def _refuse(self, faulty: NDArray[np.bool_], cause: str) -> None:
         if faulty.any():

@@ -22,14 +22,19 @@ _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 _SPECIAL = re.compile(r"""['"=+\-@,\s]""")
 
 
-def flat_offsets(plan: Plan) -> Column:
-    """Each buffer's offset, with the blobs laid end to end."""
-    if plan.kind == "offsets":
-        return plan._place
+def end_to_end(plan: Plan, aligned: bool = True) -> tuple[list[int], int]:
+    """Where each blob starts if they share one allocation, and its size."""
     starts, end = [], 0
     for blob in plan.blobs:
-        starts.append(end + -end % blob.alignment)
+        starts.append(end + -end % blob.alignment if aligned else end)
         end = starts[-1] + blob.size
+    return starts, end
+
+
+def _flat_offsets(plan: Plan, aligned: bool = True) -> Column:
+    if plan.kind == "offsets":
+        return plan._place
+    starts, end = end_to_end(plan, aligned)
     if end >= 2**63:
         raise BadBufferError("the blobs cannot be laid end to end: the common multiples of their alignments overflow")
     return np.array(starts, np.int64)[plan._place]
@@ -56,7 +61,7 @@ def write_csv(plan: Plan, rows: Lifetimes, path: Path) -> None:
     columns |= {title: cells for title, cells in extra.items() if title.strip().lower() != "blob"}
     if plan.kind == "blobs":
         columns["blob"] = plan._place
-    columns["offset"] = flat_offsets(plan)
+    columns["offset"] = _flat_offsets(plan)
     with replacing(path) as file:
         file.write((",".join(map(_cell, columns)) + "\n").encode())
         for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -72,7 +77,8 @@ def draw(plan: Plan, title: str, path: Path) -> None:
     table = plan._table
     power = min(max(plan.size.bit_length() - 2, 0) // 10, 6)
     unit = 1024.0**power
-    left, right, bottom = table.lower.astype(float), table.upper.astype(float), flat_offsets(plan) / unit
+    left, right = table.lower.astype(float), table.upper.astype(float)
+    bottom = _flat_offsets(plan, aligned=False) / unit  # a plan's size counts no padding between its blobs
     top = bottom + table.size / unit
     shown = np.sort(np.argsort((left - right) * table.size, kind="stable")[:_MOST_DRAWN])
     corners = np.stack([left, bottom, right, bottom, right, top, left, top], axis=1)[shown].reshape(-1, 4, 2)

@@ -15,9 +15,10 @@ import numpy as np
 from cupool._errors import InputError
 from cupool._sizes import format_bytes
 from cupool.plan import _c
-from cupool.plan._buffers import MAX_TOTAL, Buffer, Column, Name, Table, to_column, valid_name
+from cupool.plan._buffers import Buffer, Column, Name, Table, to_column, valid_name
 from cupool.plan._errors import BadBufferError
 from cupool.plan._files import replacing
+from cupool.trace._model import MAX_TOTAL_BYTES
 
 Kind = Literal["offsets", "blobs"]
 _FORMAT, _VERSION = "cupool-plan", 1
@@ -102,7 +103,10 @@ class Plan(Mapping[Name, Placement]):
         if self._kind == "blobs":
             faulty, size = (place < 0) | (place >= len(place)), np.minimum(table.size, 1)
         else:
-            faulty, size = (place < 0) | (place > MAX_TOTAL - table.size) | (place % table.alignment != 0), table.size
+            faulty, size = (
+                (place < 0) | (place > MAX_TOTAL_BYTES - table.size) | (place % table.alignment != 0),
+                table.size,
+            )
         if faulty.any():
             row = int(faulty.argmax())
             raise BadBufferError(f"buffer {table.names[row]!r} has the {title} {place[row]}: out of range or unaligned")

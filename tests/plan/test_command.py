@@ -167,3 +167,10 @@ def test_any_cell_and_number_is_written_as_it_was_read(run, written):
     csv.writer(text).writerows([["id", "lower", "upper", "size", "note"], *rows])
     run(text.getvalue(), "-o", "out.csv")
     assert [list(row.values()) for row in written()] == [[*row, "0"] for row in rows]
+
+
+def test_the_padding_between_aligned_blobs_is_reported(run, written):
+    assert "span" not in run(PLAIN, "--blobs").stdout
+    assert "span 522 bytes" in run(PLAIN, "--blobs", "--alignment", "256").stdout
+    result = json.loads(run(PLAIN, "-o", "out.csv", "--blobs", "--alignment", "256", "--json").stdout)
+    assert (result["size"], result["extent"]) == (155, max(int(r["offset"]) + int(r["size"]) for r in written()))

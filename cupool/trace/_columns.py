@@ -25,6 +25,15 @@ class Column:
         starts, ends = self.spans[rows].T.tolist()
         return [self.text[start:end] for start, end in zip(starts, ends, strict=True)]
 
+    def lines(self) -> bytes:
+        """The cells, with a line feed after each."""
+        starts, lengths = self.spans[:, 0], self.spans[:, 1] - self.spans[:, 0] + 1
+        ends = np.cumsum(lengths, dtype=np.int32)
+        places = np.repeat(starts + lengths - ends, lengths) + np.arange(lengths.sum(), dtype=np.int32)
+        text = np.frombuffer(self.text + b"\n", np.uint8).take(places)
+        text[ends - 1] = ord("\n")
+        return text.tobytes()
+
     def starts_with_digits(self) -> bool:
         """An empty cell starts with the mark that ends it, so it fails too."""
         return bool((np.frombuffer(self.text, np.uint8).take(self.spans[:, 0]) - np.uint8(ord("0")) <= 9).all())

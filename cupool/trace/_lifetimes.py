@@ -83,13 +83,14 @@ def _places(batches: list[Batch]) -> Iterator[tuple[Batch, int]]:
 
 
 def _texts(batches: list[Batch], name: str) -> list[str]:
-    return [unguard_formula(text) if text[:1] == "'" else text for batch in batches for text in batch.texts(name)]
+    texts = list(itertools.chain.from_iterable(batch.texts(name) for batch in batches))
+    return list(map(unguard_formula, texts)) if "'" in "".join(texts) else texts
 
 
 def _ids(batches: list[Batch]) -> list[str]:
     ids = _texts(batches, "id")
-    distinct = set(ids)
-    if len(distinct) < len(ids) or "" in distinct:
+    hashes = np.sort(np.fromiter(map(hash, [*ids, ""]), np.int64))  # several times faster than a set
+    if (hashes[1:] == hashes[:-1]).any():
         seen: dict[str, int] = {}
         for name, (batch, row) in zip(ids, _places(batches), strict=True):
             if not name:

@@ -1,6 +1,7 @@
 """CSV however it was saved: finds the header, then gives the rows in batches that know their line numbers."""
 
 import codecs
+import contextlib
 import csv
 import io
 import itertools
@@ -64,7 +65,11 @@ class Batch:
             raise self.error(name, int(holds.argmin()), cause)
 
     def texts(self, name: str) -> list[str]:
-        return [_cells.decode(cell).strip() for cell in self._columns[name].cells()]
+        column = self._columns[name]
+        with contextlib.suppress(UnicodeDecodeError):  # all at once, unless a cell is not UTF-8 or spans lines
+            if len(texts := column.lines().decode().split("\n")[:-1]) == len(self):
+                return list(map(str.strip, texts))
+        return [_cells.decode(cell).strip() for cell in column.cells()]
 
     def labels(self, name: str, read: Callable[[str], int]) -> NDArray[np.int64]:
         """For a column of few values: `read` sees each once, in order of first use."""

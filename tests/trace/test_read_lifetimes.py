@@ -78,3 +78,9 @@ def test_too_many_buffers(tmp_path, monkeypatch):
 def test_formulas_are_guarded_and_come_back(text):
     assert not guard_formula(text).startswith(("=", "+", "-", "@"))
     assert unguard_formula(guard_formula(text)) == text
+
+
+@pytest.mark.parametrize(("cell", "text"), [(b" b\t", "b"), (b"\xe9", "é"), (b'"b\nc"', "b\nc"), (b"'=b", "=b")])
+def test_an_odd_id_leaves_its_neighbours_alone(tmp_path, cell, text):
+    content = "lower,upper,size,id\n0,1,1,ü\n0,1,1,".encode() + cell + b"\n0,1,1,'z"
+    assert list(load(tmp_path, content).ids) == ["ü", text, "'z"]

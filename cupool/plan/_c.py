@@ -50,7 +50,8 @@ def search(table: Table, blobs: bool, seconds: float, progress: Progress | None)
         except RuntimeError:  # no thread can be had, as when the interpreter is exiting
             run()
         while not done.wait(_REPORT_EVERY):
-            if progress and shared.best and progress(shared.best, shared.bound) is True:
+            answer = progress(shared.best, shared.bound) if progress and shared.best and not shared.stop else None
+            if answer is True or answer is np.True_:  # not just any result, such as that of a write
                 shared.stop = 1
     finally:
         shared.stop = 1

@@ -10,8 +10,8 @@ from cupool._sizes import format_bytes
 from cupool.plan import _c
 from cupool.plan._buffers import Column
 from cupool.plan._errors import BadBufferError
-from cupool.plan._files import replacing
 from cupool.plan._plan import Plan
+from cupool.trace._files import replacing
 from cupool.trace._model import Lifetimes
 from cupool.trace._text import guard_formula, plural, printable
 

@@ -17,7 +17,7 @@ from cupool._sizes import format_bytes
 from cupool.plan import _c
 from cupool.plan._buffers import Buffer, Column, Name, Table, to_column, valid_name
 from cupool.plan._errors import BadBufferError
-from cupool.plan._files import replacing
+from cupool.trace._files import replacing
 from cupool.trace._model import MAX_TOTAL_BYTES
 
 Kind = Literal["offsets", "blobs"]

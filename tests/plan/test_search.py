@@ -216,3 +216,9 @@ def test_a_plan_can_be_planned_again_in_the_other_kind():
     timeline.allocate("a", 10)
     timeline.alias("b", of="a")
     assert plan_blobs(plan_offsets(timeline))["b"].size == 10
+
+
+def test_numpys_true_stops_a_search_and_other_results_do_not():
+    answers = [7, np.False_, np.True_]
+    plan_offsets(scattered(0, 5000, 5000, 200, 10**6), time_limit=30, progress=lambda *_: answers.pop(0))
+    assert answers == []

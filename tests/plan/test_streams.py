@@ -1,0 +1,63 @@
+"""All the kinds of pool at once, used at random on lazy streams, over cupool and over CuPy's own pool."""
+
+import random
+
+import pytest
+
+from cupool.plan import Arena, BlobPool, BufferPool, PoolSet, Slot, Workspace, plan_offsets
+
+SIZE, STEPS = 4096, 200
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("over_cupy", [False, True])
+def test_no_user_of_memory_overtakes_the_last(sim, pool, cupy, streams, fill, copied, over_cupy, seed):
+    allocator = cupy.cuda.MemoryPool() if over_cupy else pool
+    cupy.cuda.set_allocator(allocator.malloc)
+    rng, expected, seen = random.Random(seed), [], cupy.empty((2 * STEPS, SIZE), "u1")
+
+    def read(array, value):
+        copied(array[:SIZE], seen[len(expected)])
+        expected.append({value})
+
+    def work(array):
+        value = rng.randrange(1, 256)
+        read(fill(array, value), value)
+        if not over_cupy and rng.random() < 0.3:
+            guest = rng.choice(streams)
+            guest.wait_event(cupy.cuda.get_current_stream().record())
+            pool.record_stream(array, guest)
+            with guest:
+                read(array, value)
+
+    def within(context, take=lambda memory: memory["a"]):
+        with context as memory:
+            work(take(memory))
+
+    class Operator:
+        slots = (Slot("a", SIZE),)
+
+        def run(self, scratch):
+            work(scratch["a"])
+
+    plan, operator = plan_offsets([("a", 0, 1, SIZE)]), Operator()
+    arena, blobs, pools, workspace = Arena(plan), BlobPool(plan), PoolSet(plan, count=2), Workspace(operator, count=2)
+    buffers = [BufferPool(), BufferPool(regrow=True), BufferPool(stream=streams[0])]
+    steps = [
+        lambda: work(arena["a"]),
+        lambda: within(arena),
+        lambda: within(blobs.acquire()),
+        lambda: within(pools.acquire()),
+        lambda: workspace.run(operator),
+        lambda: within(rng.choice(buffers).allocate(SIZE * rng.randint(1, 3)), lambda buffer: buffer.array()),
+        lambda: work(cupy.empty(SIZE, "u1")),
+        lambda: rng.choice([arena, *buffers]).clear(),
+        lambda: ((owner := rng.choice([blobs, pools])).drop(), owner.restore()),
+        lambda: rng.choice([allocator.free_all_blocks, rng.choice(streams).synchronize])(),
+    ]
+    for _ in range(STEPS):
+        with rng.choice([*streams, cupy.cuda.Stream.null]):
+            rng.choice(steps)()
+    sim.drain(rng.choice(streams))
+    sim.drain()
+    assert [set(row.tobytes()) for row in seen.get()[: len(expected)]] == expected

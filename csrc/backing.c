@@ -193,8 +193,8 @@ cp_status cp_backing_release(cp_backing *backing, size_t index) {
     cp_chunk *chunk = &backing->chunks.items[index];
     if (chunk->handle) CP_TRY(CU(MemRelease, chunk->handle));
     chunk->handle = 0;
-    CP_TRY(chunk->base ? give_back(backing->kind, chunk->base, chunk->size)
-                       : CU(MemUnmap, chunk->address, chunk->size));
+    if (!chunk->base) CP_TRY(CU(MemUnmap, chunk->address, chunk->size));
+    if (chunk->base && !backing->lost) CP_TRY(give_back(backing->kind, chunk->base, chunk->size));
     backing->held -= chunk->size;
     erase(backing, index);
     return CP_OK;

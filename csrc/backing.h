@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     cp_backend kind; /* never CP_AUTO */
     bool may_fall_back, proven;
+    bool lost; /* the context was reset, which took the plain chunks and left the virtual ones */
     uint64_t granule, total, held, mappings;
     cu_properties properties;
     cu_access access[CP_MAX_DEVICES]; /* the device itself, then its peers */

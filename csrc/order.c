@@ -275,6 +275,27 @@ bool cp_order_is_busy(const cp_order *order) {
     return false;
 }
 
+static bool strands(const cp_user *user, const cp_span *span) {
+    uint64_t covered = CP_MAX(user->done, CP_MAX(user->marks[0].tick, user->marks[1].tick));
+    return user->kind == CP_FLEETING && covered < CP_MIN((uint64_t)span->stamp, user->freed);
+}
+
+uint64_t cp_order_stranded(const cp_order *order) {
+    uint64_t bytes = 0;
+    for (const cp_span *block = order->pending; block; block = block->next_pending) {
+        bool stranded = false;
+        FOR_EACH_USE (use, block) stranded |= strands(use->user, block);
+        if (stranded) bytes += block->size;
+    }
+    for (const cp_user *user = order->users.all; user; user = user->next) {
+        const cp_shelf *shelf = &user->shelf;
+        for (int zone = 0; user->kind == CP_FLEETING && zone < CP_ZONES; zone++)
+            for (const cp_span *span = cp_shelf_find(shelf, zone, 0, 0); span; span = cp_shelf_after(shelf, span))
+                if (strands(user, span)) bytes += span->size;
+    }
+    return bytes;
+}
+
 bool cp_is_in_graph(const cp_span *span) {
     if (span->state == CP_FREE) return cp_user_of(span->shelf)->kind == CP_GRAPH && !cp_user_of(span->shelf)->gone;
     FOR_EACH_USE (use, span) {

@@ -46,6 +46,8 @@ size_t cp_order_borrow(cp_order *order, cp_user *taker);
 
 /* Whether any stream has ranges on its shelf. */
 bool cp_order_is_busy(const cp_order *order);
+/* The freed bytes that wait for a fleeting stream with no event after their free, and so may never be seen done. */
+uint64_t cp_order_stranded(const cp_order *order);
 /* Whether a span that is not live is reserved for a graph. */
 bool cp_is_in_graph(const cp_span *span);
 

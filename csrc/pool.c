@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #define MOST_BYTES ((uint64_t)1 << 55) /* a live span's stamp holds its size */
+#define MAY_STRAND (256 * CP_MIB)      /* or the peak of live bytes, if that is more */
 
 _Atomic(void (*)(const cp_event *)) cp_observer;
 _Atomic(uint32_t (*)(void)) cp_site_of_caller;
@@ -109,11 +110,28 @@ static bool holds_spare(const cp_pool *pool) {
     return idle_bytes(pool) || pool->space.backing.debris.count || pool->space.holes.count;
 }
 
+/* Returns what a reset has left. The pool's streams went with their work, but a peer's may still be reading. */
+static void salvage(cp_pool *pool) {
+    if (!holds_spare(pool)) return;
+    uint64_t tick = pool->space.order.users.clock;
+    cp_pool_unlock(pool);
+    cp_status status = cp_wait_for_devices();
+    pthread_mutex_lock(&pool->lock);
+    if (status) return;
+    pool->space.backing.lost = true;
+    cp_order_quiet(&pool->space.order, tick, NULL);
+    release(pool, 0);
+}
+
 cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
-    CP_TRY(lock_to_change(pool));
+    cp_status status = lock_to_change(pool);
+    if (status == CP_CONTEXT_LOST && !cp_pool_lock(pool)) {
+        salvage(pool);
+        cp_pool_unlock(pool);
+    }
+    if (status) return status;
     cp_space *space = &pool->space;
     cp_caller caller = {0};
-    cp_status status = CP_OK;
     if (stream) {
         cp_stream named = {.handle = *stream, .device = pool->device};
         status = cp_caller_identify(&space->order.users, &named, &caller);
@@ -203,6 +221,9 @@ static void tidy(cp_pool *pool, cp_request request, const cp_caller *caller) {
     /* Memory passes from or to a caller that names no stream only by a wait for the whole device. */
     bool unseen =
         space->order.unseen_bytes || (!request.taker && !space->order.host && cp_order_is_busy(&space->order));
+    /* So does what is left on streams that never call again, which would otherwise grow until the device is full. */
+    uint64_t bearable = CP_MAX(MAY_STRAND, space->high_live);
+    unseen = unseen || (idle_bytes(pool) > bearable && cp_order_stranded(&space->order) > bearable);
     if (space->order.host && idle_bytes(pool) > pool->cache_limit && cp_releasable(space))
         trim(pool, caller, NULL, pool->counters.live_bytes + pool->cache_limit);
     else if (cp_debris_has_piled_up(space) || (unseen && space->backing.held + request.size > cp_allowance(space)))
@@ -343,6 +364,8 @@ cp_status cp_pool_record(cp_pool *pool, cp_span *block, uint64_t address, cp_str
     if (!status) status = cp_caller_identify(&pool->space.order.users, stream, &caller);
     if (!status) status = cp_order_use(&pool->space.order, block, &caller);
     if (!status && stream->unseen) block->unseen = true;
+    /* For the blocks that were recorded on it before, and freed under another stream. */
+    if (caller.stream && caller.stream->kind == CP_FLEETING) cp_user_mark(&pool->space.order.users, caller.stream);
     cp_caller_leave(&caller);
     cp_pool_unlock(pool);
     return status;
@@ -416,7 +439,9 @@ bool cp_pool_close(cp_pool *pool) {
     if (cp_pool_lock(pool)) return false;
     cp_space *space = &pool->space;
     bool closed = !pool->counters.live_bytes;
-    if (closed && check_context(pool) != CP_CONTEXT_LOST) {
+    if (closed && check_context(pool) == CP_CONTEXT_LOST) {
+        salvage(pool);
+    } else if (closed) {
         /* Callers try again often while a graph keeps the pool open, and that must not cost a wait each time. */
         bool can_shrink = !space->backing.chunks.count || space->backing.debris.count || cp_releasable(space);
         if (can_shrink && holds_spare(pool)) trim(pool, NULL, NULL, 0);

@@ -74,6 +74,7 @@ class Pool:
             raise AssertionError(text(fault))
 
     def _trim(self, stream: int | None = None) -> None:
+        _watch.end_abandoned_captures()
         try:
             check(lib.cp_pool_trim(self._handle(), ffi.NULL if stream is None else ffi.new("uintptr_t *", stream)))
         finally:
@@ -139,7 +140,7 @@ class Pool:
 
     def record_stream(self, array_or_pointer: Any, stream: Any) -> None:
         """Note that the block is also in use on `stream`, so that after its free it waits for that stream too."""
-        memory = getattr(getattr(array_or_pointer, "data", array_or_pointer), "mem", None)
+        memory = getattr(pointer_of(array_or_pointer), "mem", None)
         if hasattr(memory, "_record_stream"):  # a piece of a block, whose owner orders its reuse
             memory._record_stream(self, stream)  # type: ignore[union-attr]
             return
@@ -151,8 +152,8 @@ class Pool:
             stream_device = getattr(stream, "device_id", -1)
             if not isinstance(stream_device, int) or stream_device < 0:
                 stream_device = allocator._default_stream_device(device)
-            lasts = hasattr(stream, "ptr") and _cupy.stream_lasts(stream)
-            check(allocator._record(block, address, device, stream, handle, stream_device, lasts))
+            keeper = _cupy.keep_stream(stream) if handle > 2 and hasattr(stream, "ptr") else None
+            check(allocator._record(block, address, device, keeper or stream, handle, stream_device, bool(keeper)))
 
 
 class Allocator(_CoreAllocator, Pool):
@@ -186,6 +187,9 @@ class Allocator(_CoreAllocator, Pool):
 
     def _make_room(self, device: int) -> None:
         gc.collect()
+        _watch.end_abandoned_captures()
+
+    _end_abandoned_captures = staticmethod(_watch.end_abandoned_captures)
 
     def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> None:
         """Raise the error, or return if the allocation is worth another try."""
@@ -220,8 +224,15 @@ def checked_size(size: Any) -> int:
     return count
 
 
+def pointer_of(array_or_pointer: Any) -> Any:
+    """A CuPy array's MemoryPointer; anything else as it is. NumPy's `data` is a buffer, which some types refuse."""
+    if hasattr(type(array_or_pointer), "__array_interface__"):
+        return array_or_pointer
+    return getattr(array_or_pointer, "data", array_or_pointer)
+
+
 def stream_handle(stream: Any) -> int:
-    if hasattr(stream, "ptr"):
+    if hasattr(stream, "ptr") and hasattr(stream, "wait_event"):  # an event's or a pointer's would crash the driver
         stream = stream.ptr
     elif hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]

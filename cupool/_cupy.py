@@ -1,5 +1,6 @@
 """Joins the core to CuPy: by its object layout and capsules if they check out, or else by its public API."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -51,7 +52,7 @@ def route() -> str:
         with _binding:
             if _route is None:
                 per_thread = sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr() == 2
-                core.bind_streams(_current_stream, stream_lasts, cupy.cuda.Stream.null, 2 if per_thread else 0)
+                core.bind_streams(_current_stream, keep_stream, cupy.cuda.Stream.null, 2 if per_thread else 0)
                 _watch.start(cupy)
                 fallback_reason = _bind_native(cupy)
                 _route = "public" if fallback_reason else "native"
@@ -66,9 +67,22 @@ def current_device() -> int:
     return int(module().cuda.runtime.getDevice())
 
 
+def trim(pool: Any, device: int) -> None:
+    """Trim one of CuPy's own pools, which would spoil a capture."""
+    cuda = module().cuda
+    with cuda.Device(device) if device != cuda.runtime.getDevice() else contextlib.nullcontext():
+        if not _watch.capturing(cuda.get_current_stream()):
+            pool.free_all_blocks()
+
+
 def stream_lasts(stream: object) -> bool:
     """Whether the object owns its stream, so that holding it keeps the handle valid."""
     return isinstance(stream, module().cuda.Stream) and getattr(stream, "_foreign_stream_ref", None) is None
+
+
+def keep_stream(stream: object) -> object:
+    """What a pool holds to keep the handle valid, or None if nothing can."""
+    return _watch.keeper_of(stream) if stream_lasts(stream) else None
 
 
 def _current_stream(device: int) -> object:
@@ -138,4 +152,4 @@ def wrapper_type() -> Any:
     return Block
 
 
-core.bind_streams(_current_stream, stream_lasts, None, 0)
+core.bind_streams(_current_stream, keep_stream, None, 0)

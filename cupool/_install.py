@@ -13,7 +13,7 @@ from cupool._errors import CupoolError
 from cupool._host import PinnedMemoryPool
 from cupool._native import active_devices, check, ffi, lib
 from cupool._options import DEFAULT_SLACK, Size
-from cupool._pool import MemoryPool
+from cupool._pool import MemoryPool, replaced
 
 # The module to import first, and the adapter, which has `_check()` and `_attach()`. Both may be repeated.
 _ADAPTERS = {"torch": ("torch", "cupool.integrations._torch"), "numba": ("numba.cuda", "cupool.integrations.numba")}
@@ -92,6 +92,7 @@ def uninstall() -> None:
         elif _installed is not None:
             _trim_own(_installed)
         _installed = _original = _ipc_pool = None
+        replaced.clear()
         _latest = _latest if _keep_latest else None
         _capi.lend_from(_latest, installed=False)
 
@@ -141,6 +142,7 @@ def _attach_cupy(cupy: Any, pool: MemoryPool) -> None:
     keep_pinned = isinstance(before.pinned_pool, PinnedMemoryPool) and not _is_lost(before.pinned_pool)
     _bind(cupy, pool, before.pinned_pool if keep_pinned else PinnedMemoryPool(), pool.malloc)
     _original = _original or before
+    replaced[:] = [_original.pool]
 
 
 def _bind(cupy: Any, pool: Any, pinned_pool: Any, allocator: Any) -> None:
@@ -149,27 +151,25 @@ def _bind(cupy: Any, pool: Any, pinned_pool: Any, allocator: Any) -> None:
     cupy.cuda.set_pinned_memory_allocator(pinned_pool.malloc)
     cupy._default_memory_pool, cupy._default_pinned_memory_pool = pool, pinned_pool
     if old is not pool:
-        _trim(cupy, old)
+        _trim(old)
     if old_pinned is not pinned_pool:
-        _trim(cupy, old_pinned)
+        _trim(old_pinned)
 
 
 def _trim_own(pool: Allocator) -> None:
     """Return the idle memory of every device, without asking CuPy anything."""
     for handle in pool._handles().values():
-        lib.cp_pool_trim(handle, ffi.NULL)  # a pool whose context is gone has nothing to return
+        lib.cp_pool_trim(handle, ffi.NULL)  # it fails if the context was reset, having returned what was left
     pool._let_go_of_streams()
 
 
-def _trim(cupy: Any, pool: Any) -> None:
+def _trim(pool: Any) -> None:
     """Only devices that have a context can hold memory, so this neither starts CUDA nor makes a context."""
     if isinstance(pool, Allocator):
         _trim_own(pool)
-    elif devices := active_devices():
-        current = cupy.cuda.runtime.getDevice()
-        for device in devices:
-            with cupy.cuda.Device(device) if device != current else contextlib.nullcontext():
-                pool.free_all_blocks()
+    else:
+        for device in active_devices():
+            _cupy.trim(pool, device)
 
 
 @contextlib.contextmanager

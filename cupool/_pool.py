@@ -8,12 +8,14 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from cupool import _cupy, _mpi, _watch
-from cupool._base import Allocator, Pool, allocators, checked_size, stream_handle
+from cupool._base import Allocator, Pool, allocators, checked_size, pointer_of, stream_handle
 from cupool._native import ffi, lib
 from cupool._options import DEFAULT_SLACK, Size, device_options
 
 if TYPE_CHECKING:
     from cupool.trace import Snapshot
+
+replaced: list[Any] = []  # CuPy's default pool while ours stands in for it. Older arrays still go back there.
 
 
 class _DeviceMethods(Pool):
@@ -25,6 +27,9 @@ class _DeviceMethods(Pool):
         This waits for the GPU, and does nothing while a stream is capturing.
         """
         self._trim(None if stream is None else stream_handle(stream))
+        allocator, device = self._where()
+        if stream is None and replaced and allocator is _cupy.module().get_default_memory_pool():
+            _trim_cupys_pool(device)  # the user has no other way to reach it
 
     def free_all_free(self) -> None:
         """CuPy's old name for `free_all_blocks`."""
@@ -155,7 +160,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         if isinstance(array_or_pointer, int):
             return None, array_or_pointer, _cupy.current_device()
         cuda = _cupy.module().cuda
-        pointer = getattr(array_or_pointer, "data", array_or_pointer)
+        pointer = pointer_of(array_or_pointer)
         memory = pointer.mem if isinstance(pointer, cuda.MemoryPointer) else pointer
         if not isinstance(memory, cuda.BaseMemory):
             raise TypeError(f"expected a CuPy array, a MemoryPointer or an address, not {type(array_or_pointer)}")
@@ -166,12 +171,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         for other in allocators():
             if other is not self and isinstance(other, MemoryPool) and device in other._handles():
                 lib.cp_pool_trim(other._handles()[device], ffi.NULL)
-        cupy = sys.modules.get("cupy")
-        if cupy and device == _cupy.current_device():
-            theirs = cupy.get_default_memory_pool()  # still CuPy's own, if this pool came by set_allocator
-            cached = isinstance(theirs, cupy.cuda.MemoryPool) and theirs.free_bytes()
-            if cached and not _watch.capturing(cupy.cuda.get_current_stream()):
-                theirs.free_all_blocks()
+        _trim_cupys_pool(device)
 
     def _out_of_memory(self, size: int, device: int) -> Exception:
         from cupool._oom import out_of_memory
@@ -196,6 +196,15 @@ class DevicePool(_DeviceMethods):
     def malloc(self, size: int) -> Any:
         """Allocate `size` bytes on this device, for its current stream."""
         return self._pool._malloc(size, self.id)
+
+
+def _trim_cupys_pool(device: int) -> None:
+    if not _cupy.loaded() or device != _cupy.current_device():
+        return
+    cupy = _cupy.module()
+    theirs = replaced[0] if replaced else cupy.get_default_memory_pool()
+    if isinstance(theirs, cupy.cuda.MemoryPool):
+        _cupy.trim(theirs, device)
 
 
 def _prefetch(block: Any, stream: Any, *, device_id: int | None = None) -> None:

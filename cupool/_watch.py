@@ -4,19 +4,37 @@ Asking CuPy for hooks on every allocation would cost a quarter of a hit. A captu
 cannot be found by asking at all, yet waiting for the device would ruin it.
 """
 
+import contextlib
 import functools
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from cupool._native import check, core, lib
 
+
+class _Keeper:
+    """All pools hold a stream through one of these, so that its other references can be counted."""
+
+    __slots__ = ("__weakref__", "stream")
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+
+class _Capture(NamedTuple):
+    owner: Callable[[], object]  # a weak reference to what the capture cannot outlive
+    thread: int | None  # the only one that may end it
+
+
 before_capture: list[Callable[[], None]] = []
 _entered: set[tuple[int, str]] = set()
-_captures: dict[tuple[int, int], Callable[[], object]] = {}
+_captures: dict[tuple[int, int], _Capture] = {}
+_keepers: "weakref.WeakValueDictionary[int, _Keeper]" = weakref.WeakValueDictionary()
+_thread = threading.local()
 _started = False
 
 
@@ -37,6 +55,25 @@ def hooks() -> list[Any]:
 def capturing(stream: Any) -> bool:
     """Whether this stream, or any that is known of, is capturing."""
     return bool(_captures) or (stream.ptr > 1 and stream.is_capturing())
+
+
+def keeper_of(stream: object) -> object:
+    return _keepers.get(id(stream)) or _keepers.setdefault(id(stream), _Keeper(stream))
+
+
+def end_abandoned_captures() -> None:
+    """Dropping a stream ends its capture, as after an exception. The pools' own hold on it must not prevent that."""
+    for name, capture in _captures.copy().items():
+        keeper = _keepers.get(id(capture.owner()))
+        if keeper is None or capture.thread not in (None, threading.get_ident()):
+            continue
+        unshared = _Keeper(object())  # what the count includes depends on the version of Python
+        abandoned = sys.getrefcount(keeper.stream) == sys.getrefcount(unshared.stream)
+        if abandoned and _captures.pop(name, None) is not None:
+            runtime = sys.modules["cupy.cuda"].runtime
+            with contextlib.suppress(runtime.CUDARuntimeError):  # a spoiled capture ends with an error and no graph
+                runtime.graphDestroy(runtime.streamEndCapture(name[0]))
+            lib.cp_capture_end(name[0])
 
 
 def _watch_hooks(base: Any) -> None:
@@ -74,16 +111,28 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
         if _captures.pop(name, None):
             lib.cp_capture_end(name[0])
 
+    def goes_on(stream: Any) -> bool:
+        """A capture survives an attempt to end it from the wrong thread, if only as a spoiled one."""
+        try:
+            return key(stream) in _captures and bool(stream.is_capturing())
+        except RuntimeError as error:  # a plain one is CuPy's answer for a spoiled capture
+            return not isinstance(error, cupy.cuda.runtime.CUDARuntimeError)
+
     @functools.wraps(begin)
     def announced_begin(stream: Any, *arguments: Any, **options: Any) -> Any:
         name = key(stream)
         if name in _captures or stream.ptr in (0, 1):
             return begin(stream, *arguments, **options)  # CuPy's to refuse
+        end_abandoned_captures()
         poll()
         device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
         check(lib.cp_capture_begin(stream.ptr, device))
-        # Destroying a stream ends its capture too.
-        _captures[name] = weakref.ref(stream, lambda _: close(name))
+        # Destroying a stream ends its capture too, and the per-thread stream goes with its thread.
+        owner = vars(_thread).setdefault("token", _Keeper(None)) if name[1] else stream
+        relaxed = (*arguments, options.get("mode"))[0] in (None, cupy.cuda.runtime.streamCaptureModeRelaxed)
+        _captures[name] = _Capture(
+            weakref.ref(owner, lambda _: close(name)), None if relaxed else threading.get_ident()
+        )
         try:
             result = begin(stream, *arguments, **options)
         except BaseException:
@@ -98,6 +147,7 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
         try:
             return end(stream, *arguments, **options)
         finally:
-            close(key(stream))
+            if not goes_on(stream):
+                close(key(stream))
 
     base.begin_capture, base.end_capture = announced_begin, announced_end

@@ -62,6 +62,11 @@ static bool recover(Allocator *self, cp_status status, size_t size, int device, 
 static bool take_slowly(Block *block, size_t size, cp_stream *stream, uint32_t site, bool cached_only) {
     Allocator *self = block->allocator;
     if (!cp_stream_prepare(stream)) return false;
+    if (cp_open_captures) {
+        PyObject *result = PyObject_CallMethod((PyObject *)self, "_end_abandoned_captures", NULL);
+        if (!result) return false;
+        Py_DECREF(result);
+    }
     if (orphans) Py_DECREF(cp_close_orphans(NULL, NULL));
     for (int attempt = 0;; attempt++) {
         PyObject *object = Py_XNewRef((PyObject *)stream->keeper); /* the pool may take the other reference */
@@ -170,7 +175,7 @@ static PyObject *take_method(PyObject *object, PyObject *arguments) {
     return (PyObject *)take((Allocator *)object, CP_MAX(size, 1), device, cached_only);
 }
 
-/* (block or None, address, the block's device, stream object, its handle, its device, whether it lasts) */
+/* (block or None, address, the block's device, the stream or its keeper, its handle, its device, whether it lasts) */
 static PyObject *record_method(PyObject *object, PyObject *arguments) {
     Allocator *self = (Allocator *)object;
     PyObject *owner, *keeper;

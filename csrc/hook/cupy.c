@@ -28,10 +28,11 @@ bool cp_current_stream(int device, cp_stream *stream) {
 
 bool cp_stream_prepare(cp_stream *stream) {
     if (stream->handle <= CU_STREAM_PER_THREAD_HANDLE) return true;
-    PyObject *answer = PyObject_CallFunctionObjArgs(cp_cupy.lasts, stream->keeper, NULL);
-    stream->lasting = answer == Py_True;
-    Py_XDECREF(answer);
-    return answer != NULL;
+    PyObject *object = stream->keeper, *keeper = PyObject_CallFunctionObjArgs(cp_cupy.keep, object, NULL);
+    if (!keeper) return false;
+    if ((stream->lasting = keeper != Py_None)) stream->keeper = keeper;
+    Py_DECREF(stream->lasting ? object : keeper);
+    return true;
 }
 
 void cp_release_keepers(cp_pool *pool) {
@@ -45,11 +46,11 @@ static void replace(PyObject **slot, PyObject *value) {
 }
 
 static PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *current_stream, *lasts, *null_stream;
+    PyObject *current_stream, *keep, *null_stream;
     unsigned long long null_handle;
-    if (!PyArg_ParseTuple(arguments, "OOOK", &current_stream, &lasts, &null_stream, &null_handle)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOK", &current_stream, &keep, &null_stream, &null_handle)) return NULL;
     replace(&cp_cupy.current_stream, current_stream);
-    replace(&cp_cupy.lasts, lasts);
+    replace(&cp_cupy.keep, keep);
     replace(&cp_cupy.null_stream, null_stream);
     cp_cupy.null_handle = null_handle;
     Py_RETURN_NONE;

@@ -31,7 +31,7 @@ typedef struct {
 /* What is known of CuPy. */
 typedef struct {
     PyObject *current_stream; /* (device) -> a stream, or None for the legacy one */
-    PyObject *lasts;          /* (stream) -> whether its handle is valid while the object lives */
+    PyObject *keep;           /* (stream) -> an object that keeps its handle valid, or None if nothing can */
     PyObject *null_stream;
     uintptr_t null_handle; /* what handle 0 means when it is current */
     long hooks;            /* how many MemoryHooks are entered, in all threads */
@@ -51,7 +51,7 @@ extern PyMethodDef cp_cupy_functions[];
 
 /* The current stream of `device`. Its keeper is a new reference to the stream object. False with an exception set. */
 bool cp_current_stream(int device, cp_stream *stream);
-/* Fills in `lasting`, which the quick way does not need. */
+/* Fills in `lasting` and the keeper that goes with it, which the quick way does not need. */
 bool cp_stream_prepare(cp_stream *stream);
 
 Block *cp_block_new(Allocator *allocator, int device);

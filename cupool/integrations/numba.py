@@ -6,7 +6,6 @@ Choose it with `cupool.install(libraries=["numba"])`, or with `NUMBA_CUDA_MEMORY
 import contextlib
 import ctypes
 import functools
-import gc
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -46,10 +45,10 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def memalloc(self, size: int) -> Any:
         """Numba names no stream, so the block is idle on all of them, and after its free it waits for all."""
-        _install.shared_pool()
+        pool = _install.shared_pool()
         device, site, result = self.context.device.id, _site_of_caller(), ffi.new("uint64_t *")
         if (status := lib.cp_lend_unseen(size, device, site, result)) == lib.CP_NO_MEMORY:
-            gc.collect()
+            pool._make_room(device)
             self.deallocations.clear()
             if (status := lib.cp_lend_unseen(size, device, site, result)) == lib.CP_NO_MEMORY:
                 message = text(lib.cp_error())

@@ -179,3 +179,31 @@ def test_an_old_or_incomplete_driver_gets_a_clear_error(tmp_path, version, outco
     code = "import cupool; cupool.MemoryPool().device(0)"
     error = run_python(code, {"LD_LIBRARY_PATH": tmp_path}, check=False).stderr.splitlines()[-1]
     assert "DriverError" in error and outcome in error and "CUDA 12 or later" in error
+
+
+@pytest.mark.parametrize("ending", ["trim", "drop"])
+def test_what_a_reset_leaves_of_a_pool_is_returned(backend, ending):
+    run_python(
+        """
+        import ctypes, sys, pytest, cupool, cupool.sim as sim
+        sim.enable()
+        M, (backend, ending) = 2**20, sys.argv[1:]
+        pool = cupool.MemoryPool(backend)
+        blocks = [pool.malloc(size * M) for size in (1, 8, 64, 8)]
+        del blocks[2]
+        blocks.append(pool.malloc(96 * M))
+        del blocks[1]
+        assert ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxReset_v2(0) == 0
+        successor = cupool.MemoryPool("malloc")
+        kept = [successor.malloc(8 * M) for _ in range(8)]  # perhaps at the dead blocks' addresses
+        blocks.clear()
+        if ending == "trim":
+            with pytest.raises(cupool.DriverError, match="was reset"):
+                pool.free_all_blocks()
+            pool._validate()
+        else:
+            del pool
+        assert (sim.held_bytes(), sim.reserved_address_bytes(), sim.violations()) == (64 * M, 0, [])
+        """,
+        args=[backend, ending],
+    )

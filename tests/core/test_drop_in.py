@@ -228,3 +228,27 @@ def test_vmm_beside_mpi_warns_once(sim, monkeypatch, recwarn, module):
     cycle(cupool.MemoryPool(), K)
     cycle(cupool.MemoryPool(), K)
     assert len(recwarn) == 1 and "backend='malloc'" in str(recwarn[0].message) and calls("cuMemCreate") == 2
+
+
+@pytest.mark.parametrize("reason", ["short", "trim"])
+def test_arrays_older_than_the_install_do_not_stay_cached_in_cupys_pool(cupy, sim, reason):
+    sim.configure(capacity="1GiB")
+    theirs, old = cupy.get_default_memory_pool(), cupy.empty(700 * M, "u1")
+    cupool.install()
+    pool = cupool.install(limit="900MiB")
+    del old
+    if reason == "short":
+        cupy.empty(700 * M, "u1")
+    else:
+        pool.free_all_blocks()
+    assert theirs.free_bytes() == 0
+
+
+def test_install_leaves_a_capture_valid(cupy, sim):
+    cupy.empty(M)
+    with cupy.cuda.Stream(non_blocking=True) as capturing:
+        capturing.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        pool = cupool.install()
+        cycle(pool, M)
+        pool.free_all_blocks()
+        capturing.end_capture().launch()

@@ -211,3 +211,55 @@ def test_a_graph_outlives_its_pool(sim, make_pool):
     settle()
     make_pool().free_all_blocks()
     assert sim.held_bytes() == sim.reserved_address_bytes() == 0
+
+
+@any_mode
+@pytest.mark.parametrize("next_step", ["allocate", "trim"])
+def test_a_capture_ends_with_its_stream_though_pools_hold_that(cupy, sim, make_pool, mode, next_step):
+    pool, other = make_pool(), make_pool()
+    blocking = cupy.cuda.Stream()
+    with blocking:
+        inputs = [allocate(pool, 8 * M), allocate(other, K)]
+        blocking.begin_capture(mode)
+        cycle(pool, 8 * M)
+        inputs.clear()
+    pool.free_all_blocks()
+    pool.malloc(K)
+    assert blocking.is_capturing()
+    del blocking
+    if next_step == "allocate":
+        assert contents(allocate(pool, K, value=5)) == {5}  # the default stream works again
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0
+
+
+def test_a_capture_ends_with_its_thread(cupy, make_pool):
+    pool = make_pool()
+    cycle(pool, 8 * M)
+
+    def abandon():
+        cupy.cuda.Stream.ptds.begin_capture()
+        cupy.cuda.runtime.graphDestroy(cupy.cuda.runtime.streamEndCapture(cupy.cuda.runtime.streamPerThread))
+
+    in_thread(abandon)
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0
+
+
+def test_a_capture_is_still_heeded_after_the_wrong_thread_tries_to_end_it(cupy, sim, make_pool):
+    pool, capturing = make_pool(), stream()
+    cycle(pool, 8 * M)
+    capturing.begin_capture(GLOBAL)
+
+    def end():
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+            capturing.end_capture()
+
+    in_thread(end)
+    assert len(sim.violations()) == 1
+    pool.free_all_blocks()
+    assert not sim.violations()
+    end()  # it was spoiled
+    sim.violations()
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0

@@ -151,3 +151,11 @@ def test_running_out_of_pinned_memory_pickles(sim):
         cupool.PinnedMemoryPool(limit=M).malloc(2 * M)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (type(copy), str(copy)) == (caught.type, str(caught.value))
+
+
+def test_an_array_of_dates_can_be_recorded(sim):
+    pool = HostPool(pinned=True)
+    dates = pool.empty(10, "datetime64[s]")
+    pool.record_stream(dates, stream())
+    with pytest.raises(TypeError, match="expected a CuPy array"):
+        cupool.MemoryPool().record_stream(dates, stream())

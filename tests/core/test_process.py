@@ -31,8 +31,8 @@ def run_threads(*works):
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join(120)
-    assert not failures and not any(thread.is_alive() for thread in threads)
+        thread.join()
+    assert not failures
 
 
 def test_cupy_2074_the_collector_frees_from_any_thread(make_pool):

@@ -233,3 +233,54 @@ def test_blocks_dropped_outside_a_blocking_stream_that_never_idles_do_not_pile_u
     sim.drain()
     assert [read.values() for read in reads] == [{value} for value in range(40)]
     assert pool.total_bytes() <= 10 * 8 * M and sim.waits() == 0
+
+
+def test_blocks_recorded_on_a_foreign_stream_come_back_without_a_wait(cupy, sim, make_pool):
+    pool, foreign = make_pool(), cupy.cuda.runtime.streamCreateWithFlags(1)
+    for value in range(30):
+        block = allocate(pool, 16 * M, value=value)
+        sim.drain()
+        read = Read(block, external(cupy, foreign))
+        pool.record_stream(block, foreign)
+        del block
+        cycle(pool, 16 * M)
+        cupy.cuda.get_current_stream().synchronize()
+        sim.drain()
+        assert read.values() == {value}
+    assert pool.total_bytes() <= 64 * M and pool.stats().waits == 0
+    cupy.cuda.runtime.streamDestroy(foreign)
+
+
+@pytest.mark.parametrize("kind", ["per_thread", "external"])
+@pytest.mark.parametrize("finished", [True, False])
+def test_streams_that_never_call_again_strand_little(cupy, sim, make_pool, kind, finished):
+    pool, blocks, reads = make_pool(), [], []
+
+    def produce(value):
+        handle = cupy.cuda.runtime.streamCreateWithFlags(1) if kind == "external" else None
+        with external(cupy, handle) if handle else cupy.cuda.Stream.ptds:
+            blocks.append(allocate(pool, 64 * M, value=value))
+            reads.append(Read(blocks[-1]))
+        if handle:
+            cupy.cuda.runtime.streamDestroy(handle)
+
+    for value in range(40):
+        thread = threading.Thread(target=produce, args=[value])
+        thread.start()
+        thread.join()
+        blocks.clear()
+        if finished:
+            sim.drain()
+    sim.drain()
+    assert [read.values() for read in reads] == [{value} for value in range(40)]
+    assert pool.stats().peak_held_bytes <= 384 * M and pool.stats().waits <= 8
+
+
+def test_an_event_or_a_pointer_is_no_stream(cupy, make_pool):
+    pool = make_pool()
+    block = pool.malloc(K)
+    for mistake in (cupy.cuda.Event(), block):
+        with pytest.raises(TypeError, match="a stream must be"):
+            pool.record_stream(block, mistake)
+        with pytest.raises(TypeError, match="a stream must be"):
+            pool.free_all_blocks(mistake)

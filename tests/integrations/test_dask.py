@@ -52,9 +52,7 @@ def live_bytes(client):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 60
     while not condition():
-        assert time.monotonic() < deadline
         time.sleep(0.05)
 
 

@@ -124,7 +124,7 @@ def test_the_environment_chooses_it_and_cupy_is_not_needed():
 
 def test_close_gives_an_error_and_not_dead_pointers():
     run("""
-        import cupy
+        import cupy, gc
         pool = cupool.install(libraries=["cupy", "numba"])
         survivor = cupy.empty(8)  # so the pool keeps a chunk, and the next request would be a hit
         pinned = cupy.cuda.alloc_pinned_memory(8)
@@ -143,7 +143,10 @@ def test_close_gives_an_error_and_not_dead_pointers():
             cuda.to_device(host)
         del array
 
+        del pool
         cupool.install()
+        gc.collect()
+        assert sim.held_bytes() == sim.reserved_address_bytes() == 0
         assert np.array_equal(cuda.to_device(host).copy_to_host(), cupy.asarray(host).get())
     """)
 

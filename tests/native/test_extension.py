@@ -1,0 +1,39 @@
+"""CuPy's hook and the C interface need Python, so their own tests run again on a sanitized build of the extension."""
+
+import os
+import runpy
+import subprocess
+import sys
+import sysconfig
+
+FILES = [f"core/test_{name}.py" for name in ("conformance", "streams", "graphs", "host", "debug", "drop_in", "process")]
+# These repeat others, take long, or start interpreters of their own, which would load the ordinary build.
+LEFT_OUT = "malloc or route or self_check or driver or heavy or variable or exit or fork or strand or cupy_105"
+RUN = """
+import importlib.util, sys, pytest
+spec = importlib.util.spec_from_file_location("cupool._core", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+import cupool
+assert cupool.library_path() == sys.argv[1]
+raise SystemExit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", *sys.argv[2:]]))
+"""
+
+
+def test_the_hook_and_the_c_interface_are_clean(asan, csrc, tmp_path, monkeypatch):
+    monkeypatch.chdir(csrc.parent)
+    recipe, glue, target = runpy.run_path("csrc/build.py"), tmp_path / "_core.c", tmp_path.resolve() / "_core.abi3.so"
+    recipe["ffi"].emit_c_code(str(glue))
+    sources = [source for folder in recipe["FOLDERS"] for source in folder.glob("*.c")]
+    flags = "-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}", "-shared", "-fPIC", "-fexceptions"
+    asan.compile(*flags, "-w", glue, *sources, "-ldl", "-o", target)
+
+    # The sanitizer must be loaded first, and must find the C++ library to let PyTorch's exception through.
+    first = [
+        subprocess.check_output([asan.compiler[0], f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so.6")
+    ]
+    variables = {"LD_PRELOAD": " ".join(first), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    chosen = *FILES, "integrations/test_c.py", "-k", f"not ({LEFT_OUT})"
+    command = [*asan.launcher, sys.executable, "-c", RUN, target, *chosen]
+    result = subprocess.run(command, env=os.environ | variables, cwd="tests", capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,5 +1,6 @@
 """All the kinds of pool at once, used at random on lazy streams, over cupool and over CuPy's own pool."""
 
+import gc
 import random
 
 import pytest
@@ -9,11 +10,17 @@ from cupool.plan import Arena, BlobPool, BufferPool, PoolSet, Slot, Workspace, p
 SIZE, STEPS = 4096, 200
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("over_cupy", [False, True])
-def test_no_user_of_memory_overtakes_the_last(sim, pool, cupy, streams, fill, copied, over_cupy, seed):
-    allocator = cupy.cuda.MemoryPool() if over_cupy else pool
+@pytest.fixture(params=["cupool", "cupy"])
+def allocator(request, pool, cupy):
+    allocator = pool if request.param == "cupool" else cupy.cuda.MemoryPool()
     cupy.cuda.set_allocator(allocator.malloc)
+    yield allocator
+    gc.collect()
+    allocator.free_all_blocks()  # or what CuPy's pool has cached would stay for later tests
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_user_of_memory_overtakes_the_last(sim, pool, allocator, cupy, streams, fill, copied, seed):
     rng, expected, seen = random.Random(seed), [], cupy.empty((2 * STEPS, SIZE), "u1")
 
     def read(array, value):
@@ -23,7 +30,7 @@ def test_no_user_of_memory_overtakes_the_last(sim, pool, cupy, streams, fill, co
     def work(array):
         value = rng.randrange(1, 256)
         read(fill(array, value), value)
-        if not over_cupy and rng.random() < 0.3:
+        if allocator is pool and rng.random() < 0.3:
             guest = rng.choice(streams)
             guest.wait_event(cupy.cuda.get_current_stream().record())
             pool.record_stream(array, guest)

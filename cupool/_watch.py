@@ -64,8 +64,9 @@ def keeper_of(stream: object) -> object:
 def end_abandoned_captures() -> None:
     """Dropping a stream ends its capture, as after an exception. The pools' own hold on it must not prevent that."""
     for name, capture in _captures.copy().items():
-        keeper = _keepers.get(id(capture.owner()))
-        if keeper is None or capture.thread not in (None, threading.get_ident()):
+        # The thread comes first, since even a look at the stream is a reference that its own thread could count.
+        keeper = _keepers.get(id(capture.owner())) if capture.thread in (None, threading.get_ident()) else None
+        if keeper is None:
             continue
         unshared = _Keeper(object())  # what the count includes depends on the version of Python
         abandoned = sys.getrefcount(keeper.stream) == sys.getrefcount(unshared.stream)

@@ -48,9 +48,9 @@ static cp_status load(void) {
         memcpy((char *)&cp_cu + entries[i].offset, &function, sizeof function);
     }
     if ((capture_info_v3 = dlsym(library, "cuStreamGetCaptureInfo_v3"))) cp_cu.StreamGetCaptureInfo = capture_info;
-    int version;
-    if (!cp_cu.DriverGetVersion(&version) && version < 12000)
-        return cp_fail(CP_NO_DRIVER, "the driver is for CUDA %d.%d", version / 1000, version % 1000 / 10);
+    int version = 0, result = cp_cu.DriverGetVersion(&version);
+    if (result ? result == CU_UNSUPPORTED : version < 12000)
+        return cp_fail(CP_NO_DRIVER, "the CUDA driver is older than CUDA 12");
     found = true;
     return CP_OK;
 }

@@ -9,8 +9,18 @@ import cupool.sim
 
 DEVICES = 4
 
+
+def _size_cupys_tables():
+    """CuPy counts the devices once, which must not be during a test that has asked for fewer."""
+    import cupy
+
+    cupy.cuda.get_current_stream().use()
+    cupy.get_default_memory_pool().used_bytes()
+
+
 if not ON_GPU:
     cupool.sim.enable(devices=DEVICES)
+    _size_cupys_tables()
 
 
 def pytest_collection_modifyitems(items):

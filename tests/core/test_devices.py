@@ -169,9 +169,7 @@ def test_managed_memory_can_exceed_the_device_and_be_advised(cupy, sim):
     assert sum(count for name, count in sim.calls().items() if "Prefetch" in name or "Advise" in name) == 2
 
 
-@pytest.mark.parametrize(
-    ("version", "outcome"), [(11080, "the driver is for CUDA 11.8"), (12000, "CUDA driver did not start")]
-)
+@pytest.mark.parametrize(("version", "outcome"), [(11080, "older than CUDA 12"), (12000, "CUDA driver did not start")])
 def test_an_old_or_incomplete_driver_gets_a_clear_error(tmp_path, version, outcome):
     source = f"int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}"
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]

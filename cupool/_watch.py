@@ -16,13 +16,18 @@ from typing import Any, NamedTuple
 from cupool._native import check, core, lib
 
 
-class _Keeper:
-    """All pools hold a stream through one of these, so that its other references can be counted."""
+class Keeper:
+    """A pool's hold on a stream, which can be told from the program's own references."""
 
     __slots__ = ("__weakref__", "stream")
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: object) -> None:
         self.stream = stream
+        _keepers[id(self)] = self
+
+
+class _Token:
+    """Something to refer to weakly."""
 
 
 class _Capture(NamedTuple):
@@ -33,7 +38,7 @@ class _Capture(NamedTuple):
 before_capture: list[Callable[[], None]] = []
 _entered: set[tuple[int, str]] = set()
 _captures: dict[tuple[int, int], _Capture] = {}
-_keepers: "weakref.WeakValueDictionary[int, _Keeper]" = weakref.WeakValueDictionary()
+_keepers: "weakref.WeakValueDictionary[int, Keeper]" = weakref.WeakValueDictionary()
 _thread = threading.local()
 _started = False
 
@@ -57,24 +62,24 @@ def capturing(stream: Any) -> bool:
     return bool(_captures) or (stream.ptr > 1 and stream.is_capturing())
 
 
-def keeper_of(stream: object) -> object:
-    return _keepers.get(id(stream)) or _keepers.setdefault(id(stream), _Keeper(stream))
-
-
 def end_abandoned_captures() -> None:
     """Dropping a stream ends its capture, as after an exception. The pools' own hold on it must not prevent that."""
-    for name, capture in _captures.copy().items():
+    for name in list(_captures):
+        capture = _captures.get(name)
         # The thread comes first, since even a look at the stream is a reference that its own thread could count.
-        keeper = _keepers.get(id(capture.owner())) if capture.thread in (None, threading.get_ident()) else None
-        if keeper is None:
+        if capture is None or capture.thread not in (None, threading.get_ident()):
             continue
-        unshared = _Keeper(object())  # what the count includes depends on the version of Python
-        abandoned = sys.getrefcount(keeper.stream) == sys.getrefcount(unshared.stream)
-        if abandoned and _captures.pop(name, None) is not None:
+        if _only_pools_hold(id(capture.owner())) and _captures.pop(name, None) is not None:
             runtime = sys.modules["cupy.cuda"].runtime
             with contextlib.suppress(runtime.CUDARuntimeError):  # a spoiled capture ends with an error and no graph
                 runtime.graphDestroy(runtime.streamEndCapture(name[0]))
             lib.cp_capture_end(name[0])
+
+
+def _only_pools_hold(stream_id: int) -> bool:
+    keepers = [keeper for each in _keepers.valuerefs() if (keeper := each()) and id(keeper.stream) == stream_id]
+    alone = Keeper(object())  # what else the count includes depends on the version of Python
+    return bool(keepers) and sys.getrefcount(keepers[0].stream) - len(keepers) == sys.getrefcount(alone.stream) - 1
 
 
 def _watch_hooks(base: Any) -> None:
@@ -129,7 +134,7 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
         device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
         check(lib.cp_capture_begin(stream.ptr, device))
         # Destroying a stream ends its capture too, and the per-thread stream goes with its thread.
-        owner = vars(_thread).setdefault("token", _Keeper(None)) if name[1] else stream
+        owner = vars(_thread).setdefault("token", _Token()) if name[1] else stream
         relaxed = (*arguments, options.get("mode"))[0] in (None, cupy.cuda.runtime.streamCaptureModeRelaxed)
         _captures[name] = _Capture(
             weakref.ref(owner, lambda _: close(name)), None if relaxed else threading.get_ident()

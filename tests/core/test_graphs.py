@@ -1,5 +1,6 @@
 """A captured graph holds raw addresses, which must stay mapped and unshared for as long as it lives."""
 
+import gc
 import threading
 
 import pytest
@@ -263,3 +264,21 @@ def test_a_capture_is_still_heeded_after_the_wrong_thread_tries_to_end_it(cupy, 
     sim.violations()
     pool.free_all_blocks()
     assert pool.total_bytes() == 0
+
+
+def test_a_dropped_capture_ends_though_the_collector_frees_blocks_at_any_moment(make_pool):
+    pool, thresholds = make_pool(), gc.get_threshold()
+    for threshold in range(1, 40):
+        with stream() as capturing:
+            gc.collect()
+            gc.set_threshold(threshold)
+            garbage = [allocate(pool, K, stream())]
+            garbage.append(garbage)
+            del garbage
+            kept = allocate(pool, K)
+            gc.set_threshold(*thresholds)
+            capturing.begin_capture()
+        del capturing, kept
+        gc.collect()
+        pool.free_all_blocks()
+        assert pool.total_bytes() == 0

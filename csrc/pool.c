@@ -1,9 +1,8 @@
-#include "pool.h"
+#include "pool_parts.h"
 
 #include <stdlib.h>
 
 #define MOST_BYTES ((uint64_t)1 << 55) /* a live span's stamp holds its size */
-#define MAY_STRAND (256 * CP_MIB)      /* or the peak of live bytes, if that is more */
 
 _Atomic(void (*)(const cp_event *)) cp_observer;
 _Atomic(uint32_t (*)(void)) cp_site_of_caller;
@@ -35,7 +34,7 @@ static cp_status check_context(cp_pool *pool) {
 }
 
 /* For whatever may get or release memory. */
-static cp_status lock_to_change(cp_pool *pool) {
+cp_status cp_pool_lock_to_change(cp_pool *pool) {
     CP_TRY(cp_pool_lock(pool));
     while (pool->waiting) pthread_cond_wait(&pool->awake, &pool->lock);
     merge_freed(pool);
@@ -58,95 +57,8 @@ static inline cp_user *try_lock(cp_pool *pool, uintptr_t stream) {
     return user;
 }
 
-/* Waiting and trimming */
-
-/* The lock is let go meanwhile, because a host callback on one of the streams may free a block. */
-static cp_status wait_for_gpu(cp_pool *pool, const cp_caller *caller, const cp_user *only) {
-    cp_order *order = &pool->space.order;
-    CP_TRY(caller && caller->capturing ? CP_NOT_NOW : cp_users_allow_wait(&order->users));
-    uint64_t tick = order->users.clock;
-    if (pool->space.backing.kind != CP_PAGEABLE || order->users.count) {
-        pool->waiting = true;
-        cp_pool_unlock(pool);
-        cp_status status = cp_wait_for_devices();
-        pthread_mutex_lock(&pool->lock);
-        pool->waiting = false;
-        pthread_cond_broadcast(&pool->awake);
-        if (status) return status;
-        pool->counters.waits++;
-    }
-    cp_order_quiet(order, tick, only);
-    return CP_OK;
-}
-
-/* A capture may have begun since the wait, and then nothing is released. */
-static cp_status release(cp_pool *pool, uint64_t keep) {
-    cp_status status = cp_captures_hold() ? CP_OK : cp_release(&pool->space, keep);
-    cp_captures_let_go();
-    return status;
-}
-
-/* Pinned memory belongs to no device, but the calls for it need some context. Prefer one that exists. */
-static int working_device(const cp_pool *pool) {
-    if (pool->space.backing.kind != CP_PINNED) return pool->device;
-    int current = cp_current_device();
-    uint64_t active = current < 0 ? cp_active_devices() : 0;
-    return current >= 0 ? current : active ? __builtin_ctzll(active) : 0;
-}
-
-static cp_status trim(cp_pool *pool, const cp_caller *caller, const cp_user *only, uint64_t keep) {
-    cp_scope scope;
-    cp_status status = cp_enter(&scope, working_device(pool));
-    if (!status) status = wait_for_gpu(pool, caller, only);
-    if (!status) status = release(pool, keep);
-    cp_users_sweep(&pool->space.order.users, false);
-    cp_leave(&scope);
-    return status;
-}
-
-static uint64_t idle_bytes(const cp_pool *pool) { return pool->space.backing.held - pool->counters.live_bytes; }
-
-static bool holds_spare(const cp_pool *pool) {
-    return idle_bytes(pool) || pool->space.backing.debris.count || pool->space.holes.count;
-}
-
-/* Returns what a reset has left. The pool's streams went with their work, but a peer's may still be reading. */
-static void salvage(cp_pool *pool) {
-    if (!holds_spare(pool)) return;
-    uint64_t tick = pool->space.order.users.clock;
-    cp_pool_unlock(pool);
-    cp_status status = cp_wait_for_devices();
-    pthread_mutex_lock(&pool->lock);
-    if (status) return;
-    pool->space.backing.lost = true;
-    cp_order_quiet(&pool->space.order, tick, NULL);
-    release(pool, 0);
-}
-
-cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
-    cp_status status = lock_to_change(pool);
-    if (status == CP_CONTEXT_LOST && !cp_pool_lock(pool)) {
-        salvage(pool);
-        cp_pool_unlock(pool);
-    }
-    if (status) return status;
-    cp_space *space = &pool->space;
-    cp_caller caller = {0};
-    if (stream) {
-        cp_stream named = {.handle = *stream, .device = pool->device};
-        status = cp_caller_identify(&space->order.users, &named, &caller);
-    }
-    if (!status && holds_spare(pool)) status = trim(pool, &caller, caller.stream, 0);
-    cp_caller_leave(&caller);
-    if (status == CP_NOT_NOW) cp_order_poll(&space->order, NULL, NULL);
-    cp_users_sweep(&space->order.users, false);
-    if (!status) cp_forget_peaks(space, pool->counters.live_bytes);
-    cp_pool_unlock(pool);
-    return status == CP_NOT_NOW ? CP_OK : status;
-}
-
 void cp_pool_poll(cp_pool *pool) {
-    if (lock_to_change(pool)) return;
+    if (cp_pool_lock_to_change(pool)) return;
     cp_order_poll(&pool->space.order, NULL, NULL);
     cp_order_watch_own_capture(&pool->space.order);
     cp_pool_unlock(pool);
@@ -184,71 +96,6 @@ cp_span *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, ui
     return block;
 }
 
-static cp_status place(cp_pool *pool, cp_request request, bool tight, cp_span **block) {
-    cp_space *space = &pool->space;
-    if ((*block = cp_place_cached(space, request))) return CP_OK;
-    cp_status status = cp_place_new(space, request, tight, block);
-    pool->counters.peak_held_bytes = CP_MAX(pool->counters.peak_held_bytes, space->backing.held);
-    if (!status) space->high_held = CP_MAX(space->high_held, space->backing.held);
-    return status;
-}
-
-/* The device or the limit has refused. Each step costs the user more than the one before. */
-static cp_status place_when_short(cp_pool *pool, cp_request request, const cp_caller *caller, cp_span **block) {
-    cp_order *order = &pool->space.order;
-    cp_status status = CP_NO_MEMORY;
-    if (request.taker && request.taker == caller->stream && cp_order_borrow(order, request.taker))
-        status = place(pool, request, false, block);
-    for (int round = 0; round < 3 && status == CP_NO_MEMORY; round++) {
-        uint64_t clock = order->users.clock;
-        status = wait_for_gpu(pool, caller, NULL);
-        if (status == CP_NOT_NOW) { /* a capture is open: wait for single streams, and unmap nothing */
-            pool->counters.waits += cp_order_borrow(order, NULL);
-            return place(pool, request, true, block);
-        }
-        if (status || (*block = cp_place_cached(&pool->space, request))) return status;
-        CP_TRY(release(pool, 0));
-        status = place(pool, request, true, block);
-        if (status == CP_NO_MEMORY) CP_TRY(release(pool, 0)); /* what it got is of more use to others */
-        if (clock == order->users.clock) break;               /* nothing was freed during the wait */
-    }
-    return status;
-}
-
-/* The rare reasons to wait while memory is plentiful. If the wait fails, the miss goes on without it. */
-static void tidy(cp_pool *pool, cp_request request, const cp_caller *caller) {
-    cp_space *space = &pool->space;
-    /* Memory passes from or to a caller that names no stream only by a wait for the whole device. */
-    bool unseen =
-        space->order.unseen_bytes || (!request.taker && !space->order.host && cp_order_is_busy(&space->order));
-    /* So does what is left on streams that never call again, which would otherwise grow until the device is full. */
-    uint64_t bearable = CP_MAX(MAY_STRAND, space->high_live);
-    unseen = unseen || (idle_bytes(pool) > bearable && cp_order_stranded(&space->order) > bearable);
-    if (space->order.host && idle_bytes(pool) > pool->cache_limit && cp_releasable(space))
-        trim(pool, caller, NULL, pool->counters.live_bytes + pool->cache_limit);
-    else if (cp_debris_has_piled_up(space) || (unseen && space->backing.held + request.size > cp_allowance(space)))
-        trim(pool, caller, NULL, UINT64_MAX);
-}
-
-static cp_status miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_span **block) {
-    cp_space *space = &pool->space;
-    uint64_t live = pool->counters.live_bytes + request.size, high_live = space->high_live;
-    if (space->limit && live > space->limit) return cp_fail(CP_NO_MEMORY, "the pool's limit is too low");
-    if (space->backing.kind != CP_MANAGED && live > space->backing.total)
-        return cp_fail(CP_NO_MEMORY, "the live blocks would not fit");
-    uint64_t record_live = space->record_live;
-    space->high_live = CP_MAX(high_live, live);
-    space->record_live = CP_MAX(record_live, space->high_live);
-    tidy(pool, request, caller);
-    cp_status status = place(pool, request, false, block);
-    if (status == CP_NO_MEMORY) status = place_when_short(pool, request, caller, block);
-    if (status) {
-        space->high_live = high_live;
-        space->record_live = record_live;
-    }
-    return status;
-}
-
 static cp_status allocate(cp_pool *pool, uint64_t size, const cp_caller *caller, bool cached_only, cp_span **block) {
     cp_order *order = &pool->space.order;
     cp_request request = {cp_round_up(size, CP_ALIGNMENT), caller->capturing ? caller->graph : caller->stream};
@@ -266,15 +113,15 @@ static cp_status allocate(cp_pool *pool, uint64_t size, const cp_caller *caller,
     pool->counters.misses++;
     if (*block) return CP_OK;
     cp_scope scope;
-    cp_status status = cp_enter(&scope, working_device(pool));
-    if (!status) status = miss(pool, request, caller, block);
+    cp_status status = cp_enter(&scope, cp_pool_working_device(pool));
+    if (!status) status = cp_pool_miss(pool, request, caller, block);
     cp_leave(&scope);
     return status;
 }
 
 cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream *stream, uint32_t site, bool cached_only,
                            cp_span **block) {
-    CP_TRY(lock_to_change(pool));
+    CP_TRY(cp_pool_lock_to_change(pool));
     cp_order *order = &pool->space.order;
     cp_caller caller;
     cp_status status = cp_caller_identify(&order->users, stream, &caller);
@@ -302,7 +149,7 @@ bool cp_pool_try_free(cp_pool *pool, cp_span *block, uintptr_t stream) {
     cp_user *user = try_lock(pool, stream);
     if (!user) return false;
     bool simple = block->shelf == &user->shelf && !block->uses && !block->unseen &&
-                  idle_bytes(pool) + block->size <= pool->cache_limit;
+                  cp_pool_idle_bytes(pool) + block->size <= pool->cache_limit;
     if (simple) {
         /* Among many blocks the neighbours are cold. They are fetched while the caller goes on. */
         __builtin_prefetch(block->previous, 1);
@@ -316,25 +163,9 @@ bool cp_pool_try_free(cp_pool *pool, cp_span *block, uintptr_t stream) {
     return simple;
 }
 
-/* Trims to half the limit, so that the next free does not wait again; and not at all if no chunk would go. */
-static void enforce_cache_limit(cp_pool *pool, const cp_span *freed, bool was_over, cp_stream *stream) {
-    if (pool->waiting) {
-        pool->owes_trim = true;
-        return;
-    }
-    if (was_over && !pool->owes_trim ? !cp_releasable_around(&pool->space, &freed) : !cp_releasable(&pool->space))
-        return;
-    cp_caller caller;
-    pool->owes_trim = false;
-    if (cp_caller_identify(&pool->space.order.users, stream, &caller) ||
-        trim(pool, &caller, NULL, pool->counters.live_bytes + pool->cache_limit / 2))
-        pool->owes_trim = true;
-    cp_caller_leave(&caller);
-}
-
 void cp_pool_free(cp_pool *pool, cp_span *block, cp_stream *streams, int count) {
     if (cp_pool_lock(pool)) return;
-    bool was_over = idle_bytes(pool) > pool->cache_limit;
+    bool was_over = cp_pool_idle_bytes(pool) > pool->cache_limit;
     take_back(pool, block, streams[0].handle);
     if (pool->wary) check_context(pool);
     if (pool->lost) {
@@ -343,7 +174,8 @@ void cp_pool_free(cp_pool *pool, cp_span *block, cp_stream *streams, int count) 
         const cp_span *freed = cp_order_end(&pool->space.order, block, streams, count, pool->waiting);
         if (cp_is_in_graph(freed)) pool->owes_trim = true;
         bool enforced = !pool->space.order.host || !pool->cache_limit;
-        if (enforced && idle_bytes(pool) > pool->cache_limit) enforce_cache_limit(pool, freed, was_over, streams);
+        if (enforced && cp_pool_idle_bytes(pool) > pool->cache_limit)
+            cp_pool_enforce_cache_limit(pool, freed, was_over, streams);
     }
     cp_pool_unlock(pool);
 }
@@ -440,12 +272,12 @@ bool cp_pool_close(cp_pool *pool) {
     cp_space *space = &pool->space;
     bool closed = !pool->counters.live_bytes;
     if (closed && check_context(pool) == CP_CONTEXT_LOST) {
-        salvage(pool);
+        cp_pool_salvage(pool);
     } else if (closed) {
         /* Callers try again often while a graph keeps the pool open, and that must not cost a wait each time. */
         bool can_shrink = !space->backing.chunks.count || space->backing.debris.count || cp_releasable(space);
-        if (can_shrink && holds_spare(pool)) trim(pool, NULL, NULL, 0);
-        closed = !holds_spare(pool);
+        if (can_shrink && cp_pool_holds_spare(pool)) cp_pool_shrink(pool, NULL, NULL, 0);
+        closed = !cp_pool_holds_spare(pool);
     }
     if (closed) {
         pool->legacy = NULL;

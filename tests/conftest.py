@@ -1,6 +1,7 @@
 """The suite runs on the simulator, or with CUPOOL_TEST_GPU=1 on the real driver."""
 
 import gc
+import signal
 
 import pytest
 from support import ON_GPU
@@ -8,6 +9,8 @@ from support import ON_GPU
 import cupool.sim
 
 DEVICES = 4
+# A shell ignores Ctrl-C in its background jobs, and the tests of it and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _size_cupys_tables():

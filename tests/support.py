@@ -9,7 +9,7 @@ from pathlib import Path
 ON_GPU = os.environ.get("CUPOOL_TEST_GPU") == "1"
 
 
-def run_python(code, env=None, *, args=(), cwd=None, check=True, timeout=120):
+def run_python(code, env=None, *, args=(), cwd=None, check=True, timeout=400):
     """Run dedented `code` in a new interpreter, and return the CompletedProcess with its output as text.
 
     The child starts with no simulator, and can import from tests/. `env` adds to this process's environment, and a

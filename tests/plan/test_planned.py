@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import run_python
 
-from cupool.plan import PlannedStats, planned
+from cupool.plan import PlannedStats, _replay, planned
 
 KiB, MiB = 2**10, 2**20
 
@@ -320,6 +320,7 @@ def test_a_block_freed_into_a_capture_stays_the_graphs(pool, streams, new, copie
         pool.free_all_blocks()
         graph.launch()
     assert values(result) == {2}
+    _replay._in_graphs.clear()  # the arena is kept for good, which would shrink the device for later tests
 
 
 def test_a_call_that_fits_only_without_its_arena_still_runs(pool, pipeline, values):

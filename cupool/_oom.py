@@ -5,7 +5,6 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from cupool import _cupy
-from cupool._errors import DriverError
 from cupool._native import lib
 from cupool._sizes import format_bytes
 from cupool.trace._snapshot import Snapshot, take
@@ -23,7 +22,7 @@ def out_of_memory(pool: "DevicePool", size: int) -> Exception:
     arguments = size, pool.total_bytes(), pool.get_limit()
     error: Exception = _cupy.module().cuda.memory.OutOfMemoryError(*arguments)
     # The caller must get this error even if the account cannot be made.
-    with contextlib.suppress(DriverError, MemoryError):
+    with contextlib.suppress(Exception):
         now = take(pool)
         error.args = (f"{error}\n{now}\nMost likely to help: {_advice(now, size)}",)
         _pickle_with_message(error, arguments)

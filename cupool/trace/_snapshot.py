@@ -136,4 +136,7 @@ def _fft_plan_bytes(device: int) -> int:
         return 0
     cupy = _cupy.module()
     with contextlib.nullcontext() if device == _cupy.current_device() else cupy.cuda.Device(device):
-        return int(cupy.fft.config.get_plan_cache().get_curr_memsize())
+        try:
+            return int(cupy.fft.config.get_plan_cache().get_curr_memsize())
+        except IndexError:  # a simulated device added after CuPy sized this thread's table, which so has no plans
+            return 0

@@ -14,6 +14,8 @@ from cupool import sim
 
 EXAMPLES = int(os.environ.get("CUPOOL_TEST_EXAMPLES", "30"))
 SEED = int(os.environ.get("CUPOOL_TEST_SEED", "0"))
+# Shrinking a failure takes minutes, so only the long setting does it.
+PHASES = [Phase.generate, Phase.shrink] if "CUPOOL_TEST_EXAMPLES" in os.environ else [Phase.generate]
 
 # A step picks among whatever is legal at the time, so that no draw is wasted and a failure still shrinks.
 picks = st.integers(0, 23)
@@ -195,7 +197,7 @@ def test_random_programs_keep_their_data(sim, backend):
         stateful_step_count=60,
         deadline=None,
         database=None,
-        phases=[Phase.generate, Phase.shrink],
+        phases=PHASES,
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )

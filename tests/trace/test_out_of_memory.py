@@ -100,6 +100,25 @@ def test_the_fft_plan_cache(pool, cupy, refusal, monkeypatch):
     assert "get_plan_cache().clear()" in advice(error)
 
 
+def test_the_error_survives_a_fault_in_its_account(pool, cupy, refusal, monkeypatch):
+    monkeypatch.setattr(cupy.fft.config, "get_plan_cache", None)
+    assert str(refusal(pool, 2 << 30)) == "Out of memory allocating 2,147,483,648 bytes (allocated so far: 0 bytes)."
+
+
+def test_a_device_that_cupys_fft_cache_has_not_counted():
+    code = """
+        import cupool.sim
+        cupool.sim.enable(devices=2)
+        import cupy
+        cupy.cuda.get_current_stream()
+        cupool.sim.enable(devices=1)
+        cupy.fft.config.get_plan_cache()
+        cupool.sim.enable(devices=2)
+        print(cupool.MemoryPool().device(1).snapshot().fft_plan_bytes)
+    """
+    assert run_python(code).stdout == "0\n"
+
+
 def test_memory_in_pieces(pool, refusal):
     split = cupool.MemoryPool("malloc")
     split.malloc(800 * MiB)

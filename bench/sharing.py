@@ -1,6 +1,6 @@
 """A job that alternates between CuPy and a second library: the memory held with one pool, and with one each.
 
-python bench/sharing.py [--jobs 5]
+python bench/sharing.py [--jobs 20]
 
 It runs on the simulator, with streams that stay busy until somebody waits. A job's figure is the most that the device
 ever held, divided by the most that was ever live. The table has the mean over the jobs, and the worst.
@@ -85,11 +85,11 @@ def cell(second, setup, jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=5, help="how many random jobs to run")
+    parser.add_argument("--jobs", type=int, default=20, help="how many random jobs to run")
     parser.add_argument("--measure", nargs=3, metavar=("SECOND", "SETUP", "SEED"), help="print one figure")
     options = parser.parse_args()
     if options.measure:
-        print(f"{measure(*options.measure):.3f}")
+        print(measure(*options.measure))
         return
     print(f"| CuPy and | {' | '.join(SETUPS.values())} |\n|---|{'---:|' * len(SETUPS)}")
     for second, title in SECONDS.items():

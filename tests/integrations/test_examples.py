@@ -34,4 +34,5 @@ def test_example(name, expected):
 @pytest.mark.usefixtures("sim")
 @pytest.mark.parametrize("second", ["numba", "c"])
 def test_one_pool_holds_little_more_than_is_live(second):
-    assert 1 <= float(run_script("bench/sharing.py", "--measure", second, "one", 0)) <= 1.05
+    peaks = [float(run_script("bench/sharing.py", "--measure", second, "one", seed)) for seed in range(5)]
+    assert 1 <= sum(peaks) / len(peaks) <= 1.05

@@ -1,5 +1,6 @@
 """Random correct programs on every backend. CUPOOL_TEST_EXAMPLES and CUPOOL_TEST_SEED make the long setting."""
 
+import gc
 import math
 import os
 
@@ -12,7 +13,7 @@ from proof.program import BACKENDS, KINDS, MIB, MODES, Program
 
 from cupool import sim
 
-EXAMPLES = int(os.environ.get("CUPOOL_TEST_EXAMPLES", "30"))
+EXAMPLES = int(os.environ.get("CUPOOL_TEST_EXAMPLES", "100"))
 SEED = int(os.environ.get("CUPOOL_TEST_SEED", "0"))
 # Shrinking a failure takes minutes, so only the long setting does it.
 PHASES = [Phase.generate, Phase.shrink] if "CUPOOL_TEST_EXAMPLES" in os.environ else [Phase.generate]
@@ -31,6 +32,9 @@ def pick(number, choices):
 class Machine(RuleBasedStateMachine):
     def __init__(self, backend):
         super().__init__()
+        # A pool that is short of memory collects garbage, and would walk Hypothesis's growing history each time.
+        gc.collect()
+        gc.freeze()
         self.backend, self.program, self.broken = backend, None, True
 
     @initialize(
@@ -202,3 +206,6 @@ def test_random_programs_keep_their_data(sim, backend):
         report_multiple_bugs=False,
     )
     run_state_machine_as_test(seed(SEED + BACKENDS.index(backend))(lambda: Machine(backend)), settings=options)
+    gc.unfreeze()  # the history is garbage now
+    gc.collect()
+    gc.freeze()

@@ -84,18 +84,11 @@ static bool take_slowly(Block *block, size_t size, cp_stream *stream, uint32_t s
     }
 }
 
-/* A thread gets a context at its first copy, which may come after it has allocated the buffer. That will be device 0's.
- */
-static int device_for_host_memory(void) {
-    int device = cp_current_device();
-    return device == -1 && cp_device_count() && cp_active_devices() & 1 ? 0 : device;
-}
-
 static Block *take(Allocator *self, size_t size, int device, bool cached_only) {
     uint32_t (*site_of_caller)(void) = atomic_load_explicit(&cp_site_of_caller, memory_order_relaxed);
     uint32_t site = site_of_caller && !self->host ? site_of_caller() : 0;
     cp_stream stream;
-    if (!cp_current_stream(self->host ? device_for_host_memory() : device, &stream)) return NULL;
+    if (!cp_current_stream(self->host ? cp_calling_device() : device, &stream)) return NULL;
     stream.unseen = stream.device == CP_UNKNOWN_DEVICE;
     Block *block = cp_block_new(self, device);
     if (block && (block->pool = cp_registry_peek(self->registry, device)))
@@ -194,9 +187,10 @@ static PyObject *record_method(PyObject *object, PyObject *arguments) {
     PyThreadState *thread = PyEval_SaveThread();
     cp_status status = pool ? cp_pool_record(pool, span, address, &stream)
                             : cp_fail(CP_BAD_POINTER, "%#llx is not in a live block of this pool", address);
-    /* Each device has its own default streams, and the caller may mean those of the current one. */
-    int current = handle <= CU_STREAM_PER_THREAD_HANDLE ? cp_current_device() : -1;
-    if (!status && current != -1 && current != stream_device)
+    /* Each device has its own default streams, and the caller may mean those of the current one. If that is device 0
+     * and has no context yet, its streams cannot be asked without making one. */
+    int current = handle <= CU_STREAM_PER_THREAD_HANDLE ? cp_calling_device() : stream_device;
+    if (!status && (current == -1 ? stream_device > 0 : current != stream_device))
         status = cp_pool_record(pool, span, address, &(cp_stream){handle, current, .unseen = current < 0});
     PyEval_RestoreThread(thread);
     Py_XDECREF((PyObject *)stream.keeper);

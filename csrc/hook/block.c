@@ -28,7 +28,7 @@ static void give_back(Block *block, cp_span *span) {
     __builtin_prefetch(span, 1); /* among many blocks it is cold, and asking CuPy takes as long as fetching it */
     cp_stream streams[2];
     bool host = block->allocator->host;
-    int current = host || cp_device_count() > 1 ? cp_current_device() : block->device, count = 1;
+    int current = host || cp_device_count() > 1 ? cp_calling_device() : block->device, count = 1;
     or_unseen(cp_current_stream(host ? current : block->device, streams), streams);
     if (current == CP_UNKNOWN_DEVICE) streams->unseen = true;
     /* A copy from another device runs on that device's stream. */

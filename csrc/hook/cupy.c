@@ -4,6 +4,13 @@
 cp_cupy_table cp_cupy;
 PyTypeObject *cp_plain_block_type;
 
+int cp_calling_device(void) {
+    int device = cp_current_device();
+    uint64_t active = 0;
+    if (device != -1 || !cp_device_count()) return device;
+    return cp_find_active_devices(&active) ? CP_UNKNOWN_DEVICE : active & 1 ? 0 : -1;
+}
+
 bool cp_current_stream(int device, cp_stream *stream) {
     *stream = (cp_stream){.device = device};
     if (device < 0 || !cp_cupy.current_stream) return true;

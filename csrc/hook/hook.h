@@ -49,6 +49,8 @@ extern PyTypeObject *cp_plain_block_type;
 extern PyType_Spec cp_allocator_spec, cp_block_spec;
 extern PyMethodDef cp_cupy_functions[];
 
+/* CuPy's current device. That is device 0 in a thread that has no context yet, or -1 if device 0 has none either. */
+int cp_calling_device(void);
 /* The current stream of `device`. Its keeper is a new reference to the stream object. False with an exception set. */
 bool cp_current_stream(int device, cp_stream *stream);
 /* Fills in `lasting` and the keeper that goes with it, which the quick way does not need. */

@@ -32,8 +32,9 @@ class _Named(Piece):
         return self.block.owner
 
     def _record_stream(self, pool: object, stream: Any) -> None:
-        for handover in self.block.handovers:
-            handover.invite(Use.of(stream, self.device_id))
+        for use in Use.named(stream, self.device_id):
+            for handover in self.block.handovers:
+                handover.invite(use)
 
 
 def device_bytes(block: "Block", offset: int, size: int, holder: object) -> Any:

@@ -89,7 +89,7 @@ class _Noted(Piece):
 
     def _record_stream(self, pool: Any, stream: Any) -> None:
         pool.record_stream(self._owner, stream)
-        self.note.confined &= stream == self.note.use.stream
+        self.note.confined &= Use.named(stream, self.device_id) == {self.note.use}
 
     def __del__(self, finalizing: Callable[[], bool] = is_finalizing) -> None:
         if finalizing() or (recording := self.recording).thread is None:
@@ -97,5 +97,5 @@ class _Noted(Piece):
         note = self.note
         note.upper = recording.step
         recording.step += 1
-        same = recording.thread == get_ident() and Use.current(note.use.device) == note.use
+        same = recording.thread == get_ident() and Use.at_free(note.use.device) == {note.use}
         note.confined &= same and not captures(note.use.stream)

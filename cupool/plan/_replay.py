@@ -137,7 +137,7 @@ class _Temporary(Piece):
         return self._owner.block.owner
 
     def _record_stream(self, pool: object, stream: Any) -> None:
-        if (use := Use.of(stream, self.device_id)) != self.turn.use:
+        for use in Use.named(stream, self.device_id) - {self.turn.use}:
             self.guests += (use,)
             keep_alive(self, use)
 
@@ -148,14 +148,15 @@ class _Temporary(Piece):
         if (
             turn.thread == get_ident()
             and get_current_stream(turn.device) is turn.stream
+            and getDevice() == turn.device
             and not (self.guests or (turn.may_capture and captures(turn.stream)))
         ):
             _, first, end = self.place
             self._owner.busy[first:end] = _IDLE * (end - first)
         elif self._owner.process == os.getpid():
-            current = Use.current(turn.device)
-            earlier = (use if turn.thread or use == current else use.lapsed() for use in (turn.use, *self.guests))
-            self._owner.free_out_of_turn(self.place, {current, *earlier})
+            current = Use.at_free(turn.device)
+            earlier = (use if turn.thread or use in current else use.lapsed() for use in (turn.use, *self.guests))
+            self._owner.free_out_of_turn(self.place, {*current, *earlier})
 
 
 class Replay(Interposer):

@@ -7,6 +7,8 @@ from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from cupool._base import stream_handle
+from cupool._native import lib
 from cupool.plan._errors import StateError
 
 PER_THREAD = 2
@@ -53,6 +55,21 @@ class Use(NamedTuple):
     def current(cls, device: int | None = None) -> "Use":
         device = cuda().runtime.getDevice() if device is None else device
         return cls.of(cuda().get_current_stream(device), device)
+
+    @classmethod
+    def named(cls, stream: Any, device: int) -> "set[Use]":
+        """What `record_stream` can mean for memory on `device`. Each device has its own default streams."""
+        handle, devices = stream_handle(stream), {device, cuda().runtime.getDevice()}
+        if isinstance(stream, (cuda().Stream, cuda().ExternalStream)):
+            return {cls.of(stream, one) for one in (devices if handle <= PER_THREAD else [device])}
+        return {cls(handle, one, "none") for one in devices}
+
+    @classmethod
+    def at_free(cls, device: int) -> "set[Use]":
+        """The current streams of `device` and of the current device, unless that is device 0 and has no context."""
+        here = cuda().runtime.getDevice()
+        started = here == device or cuda().driver.ctxGetCurrent() or lib.cp_active_devices() & 1
+        return {cls.current(one) for one in {device, here if started else device}}
 
     def lapsed(self) -> "Use":
         """As seen long after. Holding a wrapped handle does not keep it valid, so it must no longer be used."""

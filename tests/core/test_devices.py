@@ -2,6 +2,7 @@
 
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,6 +105,48 @@ def test_a_block_freed_under_another_device_waits_for_that_devices_stream(cupy, 
     assert contents(allocate(pool, 8 * M, value=6)) == {6}
     sim.drain()
     assert read.values() == {5}
+
+
+@pytest.mark.parametrize("how", ["recorded", "freed"])
+def test_a_thread_with_no_context_yet_is_on_device_0(cupy, sim, make_pool, how):
+    pool = make_pool()
+    with cupy.cuda.Device(1):
+        held = [allocate(pool, 8 * M, value=5)]
+    sim.drain()
+    read = Read(held[0])
+    with ThreadPoolExecutor(1) as thread:
+        if how == "recorded":
+            thread.submit(pool.record_stream, held[0], cupy.cuda.Stream.null).result()
+        else:
+            thread.submit(held.clear).result()
+    with cupy.cuda.Device(1):
+        held.clear()
+        assert contents(allocate(pool, 8 * M, value=6)) == {6}
+    sim.drain()
+    assert read.values() == {5}
+
+
+def test_device_0s_default_stream_can_be_recorded_before_it_has_a_context():
+    result = run_python(
+        """
+        import concurrent.futures, cupool, cupool.sim as sim, cupy
+        sim.enable(devices=2)
+        pool = cupool.install()
+        cupy.cuda.Device(1).use()
+        from blocks import M, Read, allocate, contents
+        held = [allocate(pool, 8 * M, value=5)]
+        sim.drain()
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(pool.record_stream, held[0], cupy.cuda.Stream.null).result()
+            print(sim.active_contexts())
+            read = thread.submit(lambda: Read(held[0])).result()
+        held.clear()
+        contents(allocate(pool, 8 * M, value=6))
+        sim.drain()
+        print(read.values())
+        """
+    )
+    assert result.stdout.splitlines() == ["{1}", "{5}"]
 
 
 def test_a_trim_waits_for_the_peers(cupy, sim, make_pool):

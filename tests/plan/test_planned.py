@@ -275,6 +275,35 @@ def test_a_block_that_another_stream_reads_is_not_reused_under_it(
     assert (function.stats().fallbacks == 0) == recorded
 
 
+@pytest.mark.parametrize("how", ["record_stream", "by handle", "freed there"])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_block_that_another_device_reads_is_not_reused_under_it(pool, cupy, new, copied, values, how, recorded):
+    null = cupy.cuda.Stream.null
+
+    @planned
+    def function(value, out):
+        held = [new(4 * KiB, value)]
+        if out is not None:
+            written = null.record()
+            with out.device:
+                null.wait_event(written)
+                copied(held[0], out)
+                if how == "freed there":
+                    held.clear()
+                else:
+                    pool.record_stream(held[0], 0 if how == "by handle" else null)
+        held.clear()
+        new(4 * KiB, 99)
+
+    with cupy.cuda.Device(1):
+        outs = [cupy.empty(4 * KiB, "u1") for _ in range(3)]
+    function(1, outs[0] if recorded else None)
+    function(2, outs[1])
+    function(3, outs[2])
+    assert [values(out, null) for out in outs[1:]] == [{2}, {3}]
+    assert (function.stats().fallbacks == 0) == recorded
+
+
 def test_a_kept_temporary_is_waited_for_after_its_late_free(pool, cupy, streams, pipeline, copied, values):
     function, kept, out = planned(pipeline), [], cupy.empty(4 * KiB, "u1")
     with streams[0]:

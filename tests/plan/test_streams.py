@@ -68,3 +68,18 @@ def test_no_user_of_memory_overtakes_the_last(sim, pool, allocator, cupy, stream
     sim.drain(rng.choice(streams))
     sim.drain()
     assert [set(row.tobytes()) for row in seen.get()[: len(expected)]] == expected
+
+
+@pytest.mark.parametrize("by_handle", [False, True])
+def test_an_arena_waits_for_another_devices_default_stream(sim, pool, cupy, fill, copied, values, by_handle):
+    arena, null = Arena(plan_offsets([("a", 0, 1, SIZE)])), cupy.cuda.Stream.null
+    with arena as memory:
+        fill(memory["a"], 1)
+        sim.drain()
+        array = memory["a"]
+        with cupy.cuda.Device(1):
+            out = copied(array)
+            pool.record_stream(array, 0 if by_handle else null)
+    with arena as memory:
+        fill(memory["a"], 2)
+    assert values(out, null) == {1}

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from cupool._base import stream_handle
-from cupool._native import lib
+from cupool._native import active_devices
 from cupool.plan._errors import StateError
 
 PER_THREAD = 2
@@ -68,7 +68,7 @@ class Use(NamedTuple):
     def at_free(cls, device: int) -> "set[Use]":
         """The current streams of `device` and of the current device, unless that is device 0 and has no context."""
         here = cuda().runtime.getDevice()
-        started = here == device or cuda().driver.ctxGetCurrent() or lib.cp_active_devices() & 1
+        started = here == device or cuda().driver.ctxGetCurrent() or 0 in active_devices()
         return {cls.current(one) for one in {device, here if started else device}}
 
     def lapsed(self) -> "Use":

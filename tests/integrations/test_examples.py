@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import statistics
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ def test_example(name, expected):
 
 
 @pytest.mark.usefixtures("sim")
-@pytest.mark.parametrize("second", ["numba", "c"])
-def test_one_pool_holds_little_more_than_is_live(second):
+@pytest.mark.parametrize(("second", "figure"), [("numba", statistics.mean), ("c", max)])
+def test_one_pool_holds_little_more_than_is_live(second, figure):
     peaks = [float(run_script("bench/sharing.py", "--measure", second, "one", seed)) for seed in range(5)]
-    assert 1 <= sum(peaks) / len(peaks) <= 1.05
+    assert min(peaks) >= 1 and figure(peaks) <= 1.05

@@ -31,6 +31,7 @@ lint: $(VENV)/ready-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	CFLAGS='-O2 -Wall -Wextra -Werror' $(BIN)/python setup.py --quiet build_ext --force -b build/strict -t build/strict
 

@@ -24,7 +24,7 @@ SITES = 200
 # Each prints its own CPU seconds, after its imports.
 PANDAS = "import pandas; start = time.process_time(); pandas.read_csv(sys.argv[1])"
 CUPOOL = (
-    "from cupool.trace._read import open_log; from cupool.trace._summarise import summarise; "
+    "from cupool.trace._readers._read import open_log; from cupool.trace._report._summarise import summarise; "
     "start = time.process_time(); summarise(open_log(sys.argv[1]))"
 )
 

@@ -18,8 +18,9 @@ import sys
 import time
 
 import cupool
-from cupool import _cupy, sim
-from cupool._bench import _machine
+from cupool import sim
+from cupool._cupy import binding
+from cupool.cli._bench import _machine
 
 SIZE = 4096
 SMALLEST, LARGEST = 256, 2 * 2**20
@@ -123,7 +124,7 @@ class Trial:
 
 
 def measure(names, rounds, pairs):
-    cuda = _cupy.module().cuda
+    cuda = binding.module().cuda
     pools = {"cupool": cupool.MemoryPool, "CuPy": cuda.MemoryPool}
     trials = {(name, pool): Trial(cuda, pools[pool](), CASES[name][1], pairs) for name in names for pool in pools}
     gc.disable()
@@ -138,7 +139,7 @@ def measure(names, rounds, pairs):
             {
                 "case": name,
                 "title": title,
-                "route": _cupy.route(),
+                "route": binding.route(),
                 "nanoseconds": times,
                 "times_as_fast": times["CuPy"] / times["cupool"],
                 "growth": smaller and {pool: times[pool] / trials[smaller, pool].nanoseconds for pool in pools},
@@ -183,10 +184,10 @@ def main():
     wanted |= {CASES[name][2] for name in wanted}
     machine = _machine.choose(given.simulate)
     rows = measure([name for name in CASES if name in wanted], given.rounds, given.pairs)
-    if not given.case and _cupy.route() == "native":
+    if not given.case and binding.route() == "native":
         same = [f"--rounds={given.rounds}", f"--pairs={given.pairs}", *["--simulate"] * machine.simulated]
         rows += in_child(*same, "--case=one_size", CUPOOL_HOOK="public")["cases"]
-    result = {"device": machine.name, "cupy": _cupy.module().__version__, "cases": rows}
+    result = {"device": machine.name, "cupy": binding.module().__version__, "cases": rows}
     if given.json:
         print(json.dumps(result, indent=2))
     else:

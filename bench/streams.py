@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import cupool
-from cupool._bench import _contenders, _machine, _measure, _run
+from cupool.cli._bench import _contenders, _machine, _measure, _run
 
 TRACE = Path(__file__).with_name("traces") / "streams" / "cupy_tiles_4streams.csv.gz"
 SMALL_DEVICE = 1.08

@@ -19,8 +19,8 @@ import speed
 import streams
 
 import cupool
-from cupool import _cupy
-from cupool._bench import _machine, _run
+from cupool._cupy import binding
+from cupool.cli._bench import _machine, _run
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "benchmarks.md"
@@ -133,7 +133,7 @@ class Tables:
 
     def machine(self):
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        software = f"Python {platform.python_version()}, CuPy {_cupy.module().__version__}"
+        software = f"Python {platform.python_version()}, CuPy {binding.module().__version__}"
         yield f"Measured on the simulator, with {software}, on {model[1] if model else platform.machine()}."
 
 

@@ -6,12 +6,12 @@ Importing it loads neither CuPy nor the driver.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cupool._base import Stats
-from cupool._capi import include_path, library_path
-from cupool._errors import CupoolError, DriverError
-from cupool._host import HostPool, PinnedMemoryPool, host_pool
-from cupool._install import install, ipc_memory, uninstall
-from cupool._pool import DevicePool, MemoryPool
+from cupool._alloc.base import Stats
+from cupool._alloc.capi import include_path, library_path
+from cupool._alloc.host import HostPool, PinnedMemoryPool, host_pool
+from cupool._alloc.install import install, ipc_memory, uninstall
+from cupool._alloc.pool import DevicePool, MemoryPool
+from cupool._util.errors import CupoolError, DriverError
 
 if TYPE_CHECKING:
     from cupool.trace import record

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from cupool._errors import DriverError
+from cupool._util.errors import DriverError
 
 core: Any = importlib.import_module("cupool._core")
 ffi = core.ffi

@@ -1,7 +1,7 @@
 /* What Python needs of the C interface, through cffi. */
 #ifndef CUPOOL_CAPI_API_H
 #define CUPOOL_CAPI_API_H
-#include "../api.h"
+#include "../core/api.h"
 
 /* Lends from `registry` from now on, or from none if it is NULL. Unless it is `installed`, it serves only the
  * libraries that cannot be given another allocator. Its owner keeps it open until cp_lender_release agrees. */

@@ -1,5 +1,5 @@
 /* For a library that can reset a context under the pools. */
-#include "../pool.h"
+#include "../core/pool.h"
 #include "api.h"
 
 void cp_pool_before_reset(cp_pool *pool, int device) {

@@ -1,7 +1,7 @@
 /* A hash table from an address to what is known of it. The caller locks. */
 #ifndef CUPOOL_CAPI_TABLE_H
 #define CUPOOL_CAPI_TABLE_H
-#include "../registry.h"
+#include "../core/registry.h"
 
 /* A stream as the C interface names it. */
 typedef struct {

@@ -7,7 +7,7 @@
 #define CUPOOL_HOOK_H
 #include <Python.h>
 
-#include "../registry.h"
+#include "../core/registry.h"
 
 /* The base of MemoryPool and of the host pools. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* Recording, as Python reaches it. Functions that return an int return 0 or an errno value. */
 #ifndef CUPOOL_RECORD_API_H
 #define CUPOOL_RECORD_API_H
-#include "../api.h"
+#include "../core/api.h"
 
 /* A block's call site is the innermost frame of the highest rank. */
 typedef enum { CP_FRAME_HIDDEN, CP_FRAME_LIBRARY, CP_FRAME_USER } cp_frame_rank;

@@ -1,7 +1,7 @@
 /* One recorded event. */
 #ifndef CUPOOL_RECORD_ROW_H
 #define CUPOOL_RECORD_ROW_H
-#include "observer.h"
+#include "../core/observer.h"
 
 typedef struct {
     uint64_t nanoseconds; /* since a midnight */

@@ -1,35 +1,11 @@
-"""The `cupool` command. Commands only parse and print; the layers below do the work."""
+"""The `cupool` command. A `command` only parses and prints; other modules do the work."""
 
 import importlib
 from typing import Any
 
-import click
 
-from cupool._errors import CupoolError
-
-_COMMANDS = ["bench", "doctor", "plan", "report", "run"]
-
-
-class _Commands(click.Group):
-    """Imports a command only when it is used, and prints expected errors without a traceback."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"cupool.cli._{cmd_name}").command
-        return command
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except CupoolError as error:
-            raise click.ClickException(str(error)) from error
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="cupool")
-def main() -> None:
-    """A CUDA caching allocator for CuPy, and the tools around it."""
+def __getattr__(name: str) -> Any:
+    """`cupool run` imports its part of this package into the user's program, which should not pay for click."""
+    if name == "main":
+        return importlib.import_module("cupool.cli._main").main
+    raise AttributeError(f"module 'cupool.cli' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cupool._sizes import format_bytes, parse_bytes
+from cupool._util.sizes import format_bytes, parse_bytes
 from cupool.cli import _output
 
 if TYPE_CHECKING:
@@ -73,9 +73,9 @@ def command(
     The search ends early at the lower bound. Ctrl-C ends it too, and keeps the best plan so far.
     """
     start = time.monotonic()
+    from cupool._util.text import printable
     from cupool.plan import _export
     from cupool.plan._search import read_table
-    from cupool.trace._text import printable
 
     targets = [path for path in (output, save, plot) if path]
     for path in targets:
@@ -168,7 +168,7 @@ def _summary(plan: "Plan", seconds: float, interrupted: bool) -> dict[str, Any]:
 
 
 def _print(result: dict[str, Any], written: list[Path]) -> None:
-    from cupool.trace._text import plural
+    from cupool._util.text import plural
 
     size, bound = result["size"], result["lower_bound"]
     where = plural(result["blobs"], "blob") if result["kind"] == "blobs" else "one arena"

@@ -49,7 +49,9 @@ def command(
     """
     # Nothing here multiplies matrices, and starting BLAS's threads takes as long as reading a small trace.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from cupool.trace import _export, _files, _read, _summarise, _terminal
+    from cupool._util import files
+    from cupool.trace._readers import _read
+    from cupool.trace._report import _export, _summarise, _terminal
 
     atexit.register(gc.freeze)  # or the exit would collect all that NumPy has just imported
 
@@ -71,10 +73,10 @@ def command(
     else:
         click.echo("\n".join(_terminal.report_lines(shown)))
     if html:
-        from cupool.trace import _page
+        from cupool.trace._report import _page
 
-        _files.write_whole(html, _page.render(shown).encode())
+        files.write_whole(html, _page.render(shown).encode())
         click.echo(f"Wrote {html}", err=True)
     if pytorch:
-        _files.write_whole(pytorch, export.dumps())
+        files.write_whole(pytorch, export.dumps())
         click.echo(f"Wrote {pytorch}", err=True)

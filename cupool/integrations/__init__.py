@@ -1,6 +1,6 @@
 """Adapters for other libraries: `cupool.integrations.dask` and `cupool.integrations.numba`."""
 
-from cupool._errors import CupoolError
+from cupool._util.errors import CupoolError
 
 __all__ = ["IntegrationError"]
 

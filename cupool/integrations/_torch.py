@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from cupool import _install, _watch
-from cupool._capi import library_path
+from cupool._alloc import install
+from cupool._alloc.capi import library_path
+from cupool._cupy import watch
 from cupool._native import check, lib
 from cupool.integrations import IntegrationError
 
@@ -59,7 +60,7 @@ def _allocator() -> Any:
 
 def _set_memory_fraction(fraction: float, device: int) -> None:
     """Without this, PyTorch would accept a cap and ignore it. To PyTorch 0 means nothing, and to the pool no limit."""
-    pool = _install.shared_pool().device(device)
+    pool = install.shared_pool().device(device)
     pool.set_limit(max(1, fraction * pool._survey().device_total_bytes))
 
 
@@ -97,7 +98,7 @@ def _watch_captures(graph_type: Any) -> None:
         stream = torch.cuda.current_stream()
         if graph in closers or not stream.cuda_stream:
             return begin(graph, *arguments, **options)  # PyTorch's to refuse
-        for prepare in _watch.before_capture:
+        for prepare in watch.before_capture:
             prepare()
         check(lib.cp_capture_begin(stream.cuda_stream, stream.device_index))
         closers[graph] = weakref.finalize(graph, lib.cp_capture_end, stream.cuda_stream)

@@ -12,15 +12,16 @@ from typing import Any
 import click
 
 import cupool
-from cupool import _cupy, _install
-from cupool._options import BACKENDS, DEFAULT_SLACK, Size, device_options
+from cupool._alloc import install
+from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, Size, device_options
+from cupool._cupy import binding
 from cupool.integrations import IntegrationError
 
 try:
     import dask
     import distributed
 except ImportError as error:
-    raise _install.library_missing("dask", error) from error
+    raise install.library_missing("dask", error) from error
 
 __all__ = ["CupoolPlugin", "dask_setup", "gather_stats", "gather_traces"]
 
@@ -49,7 +50,7 @@ class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
         device_options(backend, limit, cache_limit, slack)  # a mistake is reported here, not by each worker
         self._backend = backend
         self._options = limit, cache_limit, slack
-        self._libraries = _install.library_names(libraries)
+        self._libraries = install.library_names(libraries)
         self._trace = trace
 
     def setup(self, worker: Any) -> None:
@@ -106,7 +107,7 @@ def _receive_into_cupy() -> None:
         return  # with neither of them, Dask pickles the chunk, and CuPy allocates it
     import numpy
 
-    cupy = _cupy.module()
+    cupy = binding.module()
 
     def receive(header: dict[str, Any], frames: list[Any]) -> Any:
         (frame,) = frames
@@ -170,7 +171,7 @@ def _ask_workers(client: Any, question: Callable[..., Any], **details: object) -
 
 
 def _stats(dask_worker: Any) -> dict[str, cupool.Stats]:
-    pool = _install.installed()
+    pool = install.installed()
     if pool is None:
         raise IntegrationError(f"cupool is not installed on {dask_worker.address}: register CupoolPlugin() first")
     return {device.name: device.stats() for device in map(pool.device, pool._handles())}

@@ -13,7 +13,8 @@ from cupool.plan._errors import (
     UnknownBufferError,
 )
 from cupool.plan._plan import Blob, Placement, Plan
-from cupool.plan._planned import PlannedStats, planned
+from cupool.plan._planned import planned
+from cupool.plan._planned_stats import PlannedStats
 from cupool.plan._search import plan_blobs, plan_offsets
 from cupool.plan._timeline import Timeline
 from cupool.plan._workspace import Operator, Scratch, Slot, Workspace

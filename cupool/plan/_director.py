@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cupool.plan._plan import Plan
-from cupool.plan._planned import PlannedStats
+from cupool.plan._planned_stats import PlannedStats
 from cupool.plan._recording import Recording, captures, interposed
 from cupool.plan._replay import Lane, LaneArena, Replay, plan_lanes
 from cupool.plan._streams import Use

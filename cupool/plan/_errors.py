@@ -1,6 +1,6 @@
 """What misuse of a plan or a pool raises. Whatever raised is left as it was."""
 
-from cupool._errors import CupoolError
+from cupool._util.errors import CupoolError
 
 
 class PlanError(CupoolError):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from cupool._sizes import format_bytes
+from cupool._util.files import replacing
+from cupool._util.sizes import format_bytes
+from cupool._util.text import guard_formula, plural, printable
 from cupool.plan import _c
 from cupool.plan._buffers import Column
 from cupool.plan._errors import BadBufferError
 from cupool.plan._plan import Plan
-from cupool.trace._files import replacing
 from cupool.trace._model import Lifetimes
-from cupool.trace._text import guard_formula, plural, printable
 
 PLOT_FORMATS = ("png", "svg", "pdf")
 _MOST_DRAWN = 100_000

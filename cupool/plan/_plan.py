@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cupool._errors import InputError
-from cupool._sizes import format_bytes
+from cupool._util.errors import InputError
+from cupool._util.files import replacing
+from cupool._util.sizes import format_bytes
 from cupool.plan import _c
 from cupool.plan._buffers import Buffer, Column, Name, Table, to_column, valid_name
 from cupool.plan._errors import BadBufferError
-from cupool.trace._files import replacing
 from cupool.trace._model import MAX_TOTAL_BYTES
 
 Kind = Literal["offsets", "blobs"]

@@ -3,10 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from cupool.plan._plan import Plan
+from cupool.plan._planned_stats import PlannedStats
 from cupool.plan._search import valid_seconds
 
 if TYPE_CHECKING:
@@ -14,18 +14,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
-
-
-@dataclass(frozen=True)
-class PlannedStats:
-    calls: int = 0
-    recordings: int = 0
-    hits: int = 0
-    """Allocations that an arena served."""
-    fallbacks: int = 0
-    """Allocations that strayed from the recording and went to the pool. Results go there too, and are not counted."""
-    arena_bytes: int = 0
-    """Held now."""
 
 
 class PlannedFunction(Protocol[P, R]):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cupool._errors import InputError
+from cupool._util.errors import InputError
 from cupool.plan import _c
 from cupool.plan._buffers import POOL_ALIGNMENT, Buffer, Column, Table, valid_alignment
 from cupool.plan._errors import BadBufferError
@@ -63,7 +63,7 @@ def _plan(buffers: Buffers, kind: Kind, alignment: int | None, limit: float, pro
 
 def read_table(path: str | os.PathLike[str], alignment: int | None) -> tuple[Lifetimes, Table, list[str]]:
     """The file's rows, the buffers to plan, and warnings."""
-    from cupool.trace._read import read
+    from cupool.trace._readers._read import read
 
     alignment = None if alignment is None else valid_alignment(alignment)
     rows = read(path)

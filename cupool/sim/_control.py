@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
-from cupool._errors import DriverError
-from cupool._sizes import parse_bytes
+from cupool._util.errors import DriverError
+from cupool._util.sizes import parse_bytes
 from cupool.sim import _library
 
 StreamMode = Literal["lazy", "eager", "busy"]

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from cupool._errors import DriverError
+from cupool._util.errors import DriverError
 from cupool.sim import _elf
 
 _Function = tuple[str, int, int]  # name, address, size

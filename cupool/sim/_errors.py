@@ -1,6 +1,6 @@
 """The simulator's own error."""
 
-from cupool._errors import CupoolError
+from cupool._util.errors import CupoolError
 
 
 class NotSimulatedError(CupoolError):

@@ -5,7 +5,7 @@ import os
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
-from cupool._errors import DriverError
+from cupool._util.errors import DriverError
 
 MAX_DEVICES = 16
 OBJECTS = ("streams", "events", "handles", "mappings", "allocations", "reservations", "graphs", "user_objects")

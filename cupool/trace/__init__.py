@@ -1,7 +1,7 @@
 """Recording what a program allocates. See docs/profiling.md."""
 
+from cupool._alloc.snapshot import LiveBlock, Snapshot
+from cupool._util.sites import SiteUse
 from cupool.trace._record import record
-from cupool.trace._snapshot import LiveBlock, Snapshot
-from cupool.trace._summary import SiteUse
 
 __all__ = ["LiveBlock", "SiteUse", "Snapshot", "record"]

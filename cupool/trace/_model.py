@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from cupool._errors import InputError
+from cupool._util.errors import InputError
 
 MAX_BUFFERS = 10_000_000
 """The most buffers in a `Lifetimes`."""

@@ -9,11 +9,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from cupool._base import allocators
+from cupool._alloc import call_sites
+from cupool._alloc.base import allocators
+from cupool._alloc.pool import MemoryPool
 from cupool._native import ffi, lib
-from cupool._pool import MemoryPool
-from cupool.trace import _format, _sites
-from cupool.trace._text import printable
+from cupool._util.text import printable
+from cupool.trace import _format
 
 
 class Recording:
@@ -33,7 +34,7 @@ class Recording:
         if file:
             self._begin(file)
         if sites:
-            _sites.prepare()
+            call_sites.prepare()
         pools = [pool for pool in allocators() if isinstance(pool, MemoryPool)]
         handles = [handle for pool in pools for handle in pool._handles().values()]
         title = ffi.new("char[]", os.fsencode(printable(name)))

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from support import run_python
 
 import cupool
-from cupool._bench import _contenders, _machine, _measure, _run, _script, _terminal
 from cupool.cli import main
+from cupool.cli._bench import _contenders, _machine, _measure, _run, _script, _terminal
 
 MiB = 2**20
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
@@ -254,7 +254,7 @@ class TestTheGpuPath:
 @pytest.mark.parametrize(("problem", "simulated"), [("", False), ("the CUDA driver sees no device", True)])
 def test_the_gpu_is_chosen_when_its_driver_starts(monkeypatch, problem, simulated):
     monkeypatch.setattr(cupool.sim, "enabled", lambda: False)
-    monkeypatch.setattr("cupool._probe.driver_problem", lambda: problem)
+    monkeypatch.setattr("cupool.cli._probe.driver_problem", lambda: problem)
     assert _machine.choose().simulated == simulated
     assert _machine.choose(simulate=True).simulated and _machine.choose(busy=True).simulated
 

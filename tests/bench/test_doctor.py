@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from support import run_python
 
 import cupool
-from cupool import _doctor
 from cupool.cli import main
+from cupool.cli._doctor import examine
 
 COMMAND = "from cupool.cli import main; main()"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "CUPOOL_HOOK": None, "CUPOOL_BACKEND": None}
@@ -94,8 +94,8 @@ def test_conflicting_wheels(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("driver_is_newer_by", "kind"), [(-1, "problems"), (1, "notes")])
 def test_cupy_built_for_another_cuda(cupy, driver_is_newer_by, kind):
     major = cupy.cuda.driver.get_build_version() // 1000 + driver_is_newer_by
-    report = _doctor.Report("", "", "", driver_cuda=f"{major}.4")
-    _doctor._check_cupy(report, has_driver=True)
+    report = examine.Report("", "", "", driver_cuda=f"{major}.4")
+    examine._check_cupy(report, has_driver=True)
     (advice,) = report.problems + report.notes
     assert getattr(report, kind) and f"the driver supports CUDA {major}.4" in advice.finding
 

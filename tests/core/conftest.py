@@ -3,7 +3,7 @@ import gc
 import pytest
 
 import cupool
-from cupool._base import allocators
+from cupool._alloc.base import allocators
 from cupool._native import core
 
 

@@ -11,7 +11,8 @@ from blocks import G, K, M, OutOfMemoryError, calls, cycle
 from support import run_python
 
 import cupool
-from cupool import _cupy, _mpi
+from cupool._alloc import mpi
+from cupool._cupy import binding
 
 
 def test_it_has_every_method_of_cupys_pools(cupy):
@@ -88,7 +89,7 @@ def test_with_no_driver_the_error_points_to_the_simulator():
 
 
 def test_the_native_route_is_in_use(cupy):
-    assert (_cupy.route(), _cupy.fallback_reason) == ("native", "")
+    assert (binding.route(), binding.fallback_reason) == ("native", "")
     assert type(cupool.MemoryPool().malloc(8).mem).__module__ == "cupool"
 
 
@@ -107,7 +108,7 @@ def test_the_self_check_falls_back_when_cupy_differs(change):
         cupool.sim.enable()
         {change}
         pool = cupool.install()
-        print(cupy.asarray([1, 2]).get(), cupool._cupy.route(), pool.used_bytes(), pool.total_bytes() > 0)
+        print(cupy.asarray([1, 2]).get(), cupool._cupy.binding.route(), pool.used_bytes(), pool.total_bytes() > 0)
         """
     )
     assert result.stdout.strip() == "[1 2] public 0 True"
@@ -222,7 +223,7 @@ def test_legacy_ipc_works_within_its_scope(cupy, sim):
 @pytest.mark.parametrize("module", ["mpi4py", "ucxx"])
 def test_vmm_beside_mpi_warns_once(sim, monkeypatch, recwarn, module):
     monkeypatch.setitem(sys.modules, module, sys)
-    monkeypatch.setattr(_mpi, "_warned", False)
+    monkeypatch.setattr(mpi, "_warned", False)
     cycle(cupool.MemoryPool("malloc"), K)
     assert not recwarn
     cycle(cupool.MemoryPool(), K)

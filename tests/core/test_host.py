@@ -8,7 +8,7 @@ from blocks import G, K, M, OutOfMemoryError, calls, settle, stream
 from support import run_python
 
 import cupool
-from cupool._host import HostPool
+from cupool._alloc.host import HostPool
 
 
 @pytest.fixture

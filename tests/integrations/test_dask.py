@@ -14,7 +14,7 @@ from support import ON_GPU
 import cupool
 from cupool.integrations import IntegrationError
 from cupool.integrations.dask import CupoolPlugin, gather_stats, gather_traces
-from cupool.trace._read import read_trace
+from cupool.trace._readers._read import read_trace
 
 MIB = 2**20
 SIMULATE = "import os" if ON_GPU else "import cupool.sim; cupool.sim.enable(capacity='1GiB')"

@@ -18,10 +18,10 @@ FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-g1", "-pthread", "-Wall", "-Wextra", "
 class Build:
     def __init__(self, folder, sanitizers):
         self.folder = folder
-        self.compiler = [os.environ.get("CC", "cc"), *FLAGS, f"-fsanitize={sanitizers}", f"-I{CSRC}"]
+        self.compiler = [os.environ.get("CC", "cc"), *FLAGS, f"-fsanitize={sanitizers}", f"-I{CSRC}", f"-I{CSRC}/core"]
         # The simulator carries the driver's soname, so the core's own dlopen finds it.
         self.driver = folder / "libcuda.so.1"
-        sources = [*CSRC.glob("*.c"), HERE / "harness.c"]
+        sources = [*CSRC.glob("core/*.c"), HERE / "harness.c"]
         with ThreadPoolExecutor(2) as workers:
             shared = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *CSRC.glob("sim/*.c"), "-o", self.driver
             simulator = workers.submit(self.compile, *shared)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cupool._errors import InputError
+from cupool._util.errors import InputError
 from cupool.plan import BadBufferError, Blob, Plan, StateError, Timeline, UnknownBufferError, plan_blobs, plan_offsets
 
 SAMPLES = Path(__file__).parent

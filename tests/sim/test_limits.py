@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from cupool._errors import CupoolError
+from cupool._util.errors import CupoolError
 from cupool.sim._control import observe_reads
 
 

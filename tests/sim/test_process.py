@@ -108,7 +108,7 @@ def test_without_cupy_and_after_a_fork():
         import ctypes, os, sys
         sys.modules["cupy"] = None
         from cupool import sim
-        from cupool._errors import DriverError
+        from cupool._util.errors import DriverError
 
         def status_in_child():
             if not (pid := os.fork()):

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from cupool.trace._page import render
-from cupool.trace._read import open_log
-from cupool.trace._summarise import summarise
+from cupool.trace._readers._read import open_log
+from cupool.trace._report._page import render
+from cupool.trace._report._summarise import summarise
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")

@@ -2,10 +2,10 @@ import gzip
 
 import pytest
 
-from cupool._errors import InputError
+from cupool._util.errors import InputError
+from cupool._util.text import guard_formula, unguard_formula
 from cupool.trace import _model
-from cupool.trace._read import read
-from cupool.trace._text import guard_formula, unguard_formula
+from cupool.trace._readers._read import read
 
 FILE = "id,lower,upper,size\nb1,0,3,4\nCafé,3,9,4096\n007,2,2,0\n"
 

@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cupool._errors import InputError
-from cupool.trace import _columns, _model, _native, _source, _table
-from cupool.trace._log import EVENT
-from cupool.trace._read import open_log, read, read_trace
-from cupool.trace._summarise import summarise
+from cupool._util.errors import InputError
+from cupool.trace import _model, _native
+from cupool.trace._readers import _columns, _source, _table
+from cupool.trace._readers._log import EVENT
+from cupool.trace._readers._read import open_log, read, read_trace
+from cupool.trace._report._summarise import summarise
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 LOG = HEADER + (

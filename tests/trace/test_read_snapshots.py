@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 
-from cupool._errors import InputError
-from cupool.trace._read import open_log, read
+from cupool._util.errors import InputError
+from cupool.trace._readers._read import open_log, read
 
 FRAMES = [
     {"filename": "CUDACachingAllocator.cpp", "line": 0, "name": "malloc"},

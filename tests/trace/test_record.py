@@ -14,8 +14,8 @@ import pytest
 from support import run_python
 
 import cupool
-from cupool.trace._read import open_log, read
-from cupool.trace._summarise import summarise
+from cupool.trace._readers._read import open_log, read
+from cupool.trace._report._summarise import summarise
 
 MiB = 1 << 20
 START = """

@@ -9,9 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from cupool.cli import main
-from cupool.trace import _export, _source, _timeline
-from cupool.trace._read import open_log, read
-from cupool.trace._summarise import summarise
+from cupool.trace._readers import _source
+from cupool.trace._readers._read import open_log, read
+from cupool.trace._report import _export, _timeline
+from cupool.trace._report._summarise import summarise
 
 LOG = """Thread,Time,Action,Pointer,Size,Stream,Device,Held,Site,cupool_v1_done
 1,10:00:00.000000,allocate,0x1000,100,0x0,0,4096,,earlier

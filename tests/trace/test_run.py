@@ -11,8 +11,8 @@ import textwrap
 import pytest
 from support import ON_GPU
 
-from cupool.trace._read import open_log, read
-from cupool.trace._summarise import summarise
+from cupool.trace._readers._read import open_log, read
+from cupool.trace._report._summarise import summarise
 
 MiB = 1 << 20
 RUN = [sys.executable, "-m", "cupool", "run"]

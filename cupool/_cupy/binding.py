@@ -1,0 +1,155 @@
+"""Joins the core to CuPy: by its object layout and capsules if they check out, or else by its public API."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+from cupool._cupy import watch
+from cupool._native import check, core, lib
+from cupool._util.errors import CupoolError
+
+INSTALL_REMEDY = "Install the wheel for your CUDA version: pip install cupy-cuda12x, or cupy-cuda13x"
+_DEVICE_SIGNATURE = "int (int __pyx_skip_dispatch)"
+_STREAM_SIGNATURE = (
+    "PyObject *(int __pyx_skip_dispatch, "
+    "struct __pyx_opt_args_4cupy_4cuda_6stream_get_current_stream *__pyx_optional_args)"
+)
+_binding = threading.RLock()
+_route: str | None = None
+fallback_reason = ""
+
+
+class CupyMissingError(CupoolError, ImportError):
+    """CuPy cannot be imported."""
+
+
+@functools.cache
+def module() -> ModuleType:
+    try:
+        import cupy
+    except ImportError as error:
+        raise CupyMissingError(f"CuPy cannot be imported ({error}). {INSTALL_REMEDY}.") from error
+    return sys.modules[cupy.__name__]
+
+
+def loaded() -> bool:
+    """Whether the program has imported CuPy. Until it has, there is no stream, device or pool of CuPy's to heed."""
+    return sys.modules.get("cupy") is not None
+
+
+def route() -> str:
+    """Bind to CuPy if that is still to do, which starts CUDA. Returns "native" or "public"."""
+    global _route, fallback_reason
+    if _route is None:
+        check(lib.cp_driver_start())
+        cupy = module()
+        with _binding:
+            if _route is None:
+                per_thread = sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr() == 2
+                core.bind_streams(_current_stream, keep_stream, cupy.cuda.Stream.null, 2 if per_thread else 0)
+                watch.start(cupy)
+                fallback_reason = _bind_native(cupy)
+                _route = "public" if fallback_reason else "native"
+    return _route
+
+
+def current_device() -> int:
+    check(lib.cp_driver_start())  # in a forked child, this says what to do and CuPy's error does not
+    if not loaded():  # PyTorch and Numba can use a pool without it
+        return max(int(lib.cp_current_device()), 0)
+    route()
+    return int(module().cuda.runtime.getDevice())
+
+
+def trim(pool: Any, device: int) -> None:
+    """Trim one of CuPy's own pools, which would spoil a capture."""
+    cuda = module().cuda
+    with cuda.Device(device) if device != cuda.runtime.getDevice() else contextlib.nullcontext():
+        if not watch.capturing(cuda.get_current_stream()):
+            pool.free_all_blocks()
+
+
+def stream_lasts(stream: object) -> bool:
+    """Whether the object owns its stream, so that holding it keeps the handle valid."""
+    return isinstance(stream, module().cuda.Stream) and getattr(stream, "_foreign_stream_ref", None) is None
+
+
+def keep_stream(stream: object) -> object:
+    """What a pool holds to keep the handle valid, or None if nothing can."""
+    return watch.Keeper(stream) if stream_lasts(stream) else None
+
+
+def _current_stream(device: int) -> object:
+    """Host pools work without CuPy, on the legacy stream, and follow it from the moment it is imported."""
+    ask = getattr(sys.modules.get("cupy.cuda.stream"), "get_current_stream", None)
+    return ask(device) if ask else None
+
+
+def _bind_native(cupy: ModuleType) -> str:
+    """Returns why the native route cannot be used, or "" once it is bound."""
+    if os.environ.get("CUPOOL_HOOK", "").strip().lower() == "public":
+        return "CUPOOL_HOOK=public is set"
+    try:
+        if not _layout_matches(cupy):
+            return "CuPy's memory objects are laid out in another way"
+        core.bind_native(
+            cupy.cuda.BaseMemory,
+            cupy.cuda.MemoryPointer,
+            (sys.modules["cupy_backends.cuda.api.runtime"].__pyx_capi__["getDevice"], _DEVICE_SIGNATURE),
+            (sys.modules["cupy.cuda.stream"].__pyx_capi__["get_current_stream"], _STREAM_SIGNATURE),
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return f"CuPy's C entry points differ ({error!r})"
+    device, stream = core.probe()
+    if device == cupy.cuda.runtime.getDevice() and stream is cupy.cuda.get_current_stream():
+        return ""
+    core.unbind_native()
+    return "CuPy's C entry points disagree with its public ones"
+
+
+def _layout_matches(cupy: ModuleType) -> bool:
+    """Build both objects the public way, and look for their fields where the hook will write them."""
+    memory = cupy.cuda.BaseMemory()
+    memory.ptr, memory.size, memory.device_id = 0x1000, 0x2000, 7
+    pointer = cupy.cuda.MemoryPointer(memory, 0x30)
+
+    def fields(instance: object, layout: str) -> tuple[int, ...]:
+        size = struct.calcsize(layout)
+        if type(instance).__basicsize__ != object.__basicsize__ + size:
+            return ()
+        return struct.unpack(layout, ctypes.string_at(id(instance) + object.__basicsize__, size))
+
+    collected = cupy.cuda.BaseMemory.__flags__ & 1 << 14  # Py_TPFLAGS_HAVE_GC
+    return (
+        not collected
+        and fields(memory, "nNi0P") == (0x1000, 0x2000, 7)
+        and fields(pointer, "PniP")[1:] == (0x1030, 7, id(memory))
+    )
+
+
+@functools.cache
+def wrapper_type() -> Any:
+    """A BaseMemory that owns one of the core's blocks, for when the block cannot be a BaseMemory itself."""
+
+    class Block(module().cuda.BaseMemory):  # type: ignore[misc]
+        def __init__(self, block: Any) -> None:
+            self._block = block
+            self.ptr, self.size, self.device_id = block.ptr, block.size, block.device_id
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(object.__getattribute__(self, "_block"), name)
+
+        def free(self) -> None:
+            self.ptr = 0
+            self._block.free()
+
+    return Block
+
+
+core.bind_streams(_current_stream, keep_stream, None, 0)

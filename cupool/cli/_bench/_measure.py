@@ -1,0 +1,154 @@
+"""Measures one pool on one trace."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from cupool._util.sizes import format_bytes
+from cupool.cli._bench._contenders import CUPOOL, Contender, OpenPool
+from cupool.cli._bench._machine import Counts, Machine
+from cupool.cli._bench._script import Script, play
+
+FIT_STEP = 1.0025
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A figure is None where it was not asked for, or the machine cannot tell. Unless named, the pass is the first."""
+
+    peak_bytes: int | None = None
+    fit_bytes: int | None = None
+    mappings: int | None = None
+    waits: int | None = None
+    cold_seconds: float | None = None
+    warm_seconds: float | None = None
+    """The fastest of the later passes."""
+    last_pass_mappings: int | None = None
+    all_passes_peak_bytes: int | None = None
+    held: list[int] | None = None
+    """The bytes held after each allocation."""
+    problem: str | None = None
+    """Why there are no figures."""
+
+
+class _Replay:
+    """One pool, and the trace to play on it any number of times."""
+
+    def __init__(self, machine: Machine, script: Script, pool: OpenPool, switches: list[Callable[[], object]]) -> None:
+        self._machine, self._script, self._pool, self._switches = machine, script, pool, switches
+        self.live: list[object] = [None] * script.trace.blocks
+
+    def timed(self) -> tuple[float, Counts]:
+        """One pass: its seconds, mappings and waits."""
+        before = self._machine.counts(self._pool)
+        seconds = self._play(self._pool.allocate)
+        mappings, waits = (
+            None if now is None or then is None else now - then
+            for now, then in zip(self._machine.counts(self._pool), before, strict=True)
+        )
+        return seconds, (mappings, waits)
+
+    def watched(self) -> list[int]:
+        """One pass: the bytes held after each allocation."""
+        held = []
+
+        def allocate(size: int) -> object:
+            block = self._pool.allocate(size)
+            held.append(self._machine.held())
+            return block
+
+        self._play(allocate)
+        return held
+
+    def _play(self, allocate: Callable[[int], object]) -> float:
+        start = self._machine.clock()
+        play(self._script.runs, self.live, allocate, self._switches, self._machine.catch_up)
+        seconds = self._machine.clock() - start
+        play(self._script.leftovers, self.live, allocate, self._switches, self._machine.catch_up)
+        return seconds
+
+
+@contextlib.contextmanager
+def _replay(machine: Machine, script: Script, contender: Contender, capacity: int | None = None) -> Iterator[_Replay]:
+    gc.collect()  # the pool before this one must be gone
+    with machine.streams(script.streams) as switches, machine.fresh(contender, capacity) as pool:
+        replay = _Replay(machine, script, pool, switches)
+        try:
+            yield replay
+        finally:
+            replay.live.clear()
+
+
+def measure(
+    machine: Machine, script: Script, contender: Contender, passes: int = 3, fit: bool = True, watch: bool = False
+) -> Measurement:
+    """With `watch`, the result has the bytes held over time."""
+    gc.collect()
+    room, live = machine.room(), script.trace.peak_live_bytes
+    too_large = f"out of memory: {format_bytes(live)} is live at the peak, and the device has {format_bytes(room)} free"
+    if live > room:
+        return Measurement(problem=too_large)
+    try:
+        return _measure(machine, script, contender, passes, fit, watch)
+    except MemoryError:
+        return Measurement(problem=too_large)
+    except Exception as error:
+        # A rival may be broken or unsupported here in any way, and must not cost the other rows.
+        if contender.name == CUPOOL:
+            raise
+        return Measurement(problem=f"{type(error).__name__}: {error}")
+
+
+def _measure(
+    machine: Machine, script: Script, contender: Contender, passes: int, fit: bool, watch: bool
+) -> Measurement:
+    with _replay(machine, script, contender) as replay:
+        cold_seconds, (mappings, waits) = replay.timed()
+        peak = machine.peak()
+        later = [replay.timed() for _ in range(passes - 1)]
+        all_passes_peak = machine.peak()
+    held = None
+    if watch or peak is None:
+        with _replay(machine, script, contender) as replay:
+            held = replay.watched()
+            if peak is None:
+                peak = max(held)
+                all_passes_peak = max([peak, *(max(replay.watched()) for _ in later)])
+    assert peak is not None
+    can_fit = fit and (machine.simulated or contender.takes_limit)
+    return Measurement(
+        peak_bytes=peak,
+        fit_bytes=_fit(machine, script, contender, peak) if can_fit else None,
+        mappings=mappings,
+        waits=waits,
+        cold_seconds=cold_seconds,
+        warm_seconds=min((seconds for seconds, _ in later), default=None),
+        last_pass_mappings=later[-1][1][0] if later else mappings,
+        all_passes_peak_bytes=all_passes_peak,
+        held=held if watch else None,
+    )
+
+
+def completes(machine: Machine, script: Script, contender: Contender, capacity: int) -> bool:
+    """Whether a new pool gets through the trace on a device of that size."""
+    try:
+        with _replay(machine, script, contender, capacity) as replay:
+            replay.timed()
+    except MemoryError:
+        return False
+    return True
+
+
+def _fit(machine: Machine, script: Script, contender: Contender, peak: int) -> int | None:
+    """Bisect for the smallest device. Success need not be monotonic, but the size returned was seen to work."""
+    low = script.trace.peak_live_bytes
+    high = max(peak, low)
+    while not completes(machine, script, contender, high):
+        if high >= machine.room():
+            return None
+        low, high = high, high + high // 10 + 1
+    while high > max(low * FIT_STEP, low + 1):
+        middle = (low + high) // 2
+        low, high = (low, middle) if completes(machine, script, contender, middle) else (middle, high)
+    return high

@@ -1,0 +1,87 @@
+"""A trace in the form that replays fastest, and the replay itself."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupool._util.errors import InputError
+from cupool.trace._model import Trace
+from cupool.trace._readers._read import read_trace
+
+BUNDLED = tuple(sorted(Path(__file__).with_name("traces").glob("*.csv.gz")))
+
+
+class Run(NamedTuple):
+    """Consecutive events on one stream. A size of 0 frees the block."""
+
+    stream: int
+    blocks: list[int]
+    sizes: list[int]
+    then_catch_up: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Script:
+    """Stream 0 is the default stream. The others are numbered from 1, whatever their labels in the file."""
+
+    name: str
+    trace: Trace
+    streams: int
+    runs: list[Run]
+    leftovers: list[Run]
+    """Frees the blocks that the trace never does, each on the stream that allocated it."""
+    warnings: tuple[str, ...]
+
+
+def load(path: Path, catch_up: int | None = None) -> Script:
+    """With `catch_up`, a run ends after every so many events."""
+    trace = read_trace(path)
+    if not trace.blocks:
+        raise InputError(f"{path}: there is no allocation to replay")
+    if np.cumsum(np.where(trace.is_allocation, trace.size, -trace.size), dtype=np.float64).max() >= 2**63:
+        raise InputError(f"{path}: its live blocks add up to 8 EiB or more")
+    warnings = trace.warnings
+    if (devices := len(np.unique(trace.device))) > 1:
+        warnings += (f"{path}: the events of its {devices} devices are replayed together on one",)
+
+    made = itertools.count(1)
+    numbers = np.array([next(made) if int(label, 16) else 0 for label in trace.streams])
+    stream = numbers[trace.stream]
+    never_freed = np.setdiff1d(np.arange(trace.blocks), trace.block[~trace.is_allocation])
+    return Script(
+        name=path.name.removesuffix(".gz").removesuffix(".csv"),
+        trace=trace,
+        streams=int(numbers.max()) + 1,
+        runs=_runs(stream, trace.block, trace.size * trace.is_allocation, catch_up),
+        leftovers=_runs(stream[trace.is_allocation][never_freed], never_freed, np.zeros_like(never_freed), None),
+        warnings=warnings,
+    )
+
+
+def _runs(stream: Any, block: Any, size: Any, catch_up: int | None) -> list[Run]:
+    pauses = range(catch_up, len(stream) + 1, catch_up) if catch_up else range(0)
+    edges = sorted({0, len(stream), *pauses, *(np.flatnonzero(np.diff(stream)) + 1).tolist()})
+    return [
+        Run(int(stream[start]), block[start:end].tolist(), size[start:end].tolist(), end in pauses)
+        for start, end in itertools.pairwise(edges)
+    ]
+
+
+def play(
+    runs: list[Run],
+    live: list[object],
+    allocate: Callable[[int], object],
+    switches: Sequence[Callable[[], object]],
+    catch_up: Callable[[], None],
+) -> None:
+    """`live` holds each block's only reference, so dropping it is the free. `switches` make each stream current."""
+    for stream, blocks, sizes, then_catch_up in runs:
+        switches[stream]()
+        for block, size in zip(blocks, sizes, strict=True):
+            live[block] = allocate(size) if size else None
+        if then_catch_up:
+            catch_up()

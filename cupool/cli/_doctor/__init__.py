@@ -1,0 +1,1 @@
+"""`cupool doctor`: what this machine can do, and which backend suits it."""

@@ -1,0 +1,167 @@
+"""What happens inside each process of a run: the pool is installed, a recording starts, and at the exit it ends."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+import cupool
+from cupool._alloc import call_sites
+from cupool._alloc.base import allocators
+from cupool._cupy import binding
+from cupool._native import lib
+from cupool._util.text import printable
+from cupool.cli._run import _imports, _ledger
+from cupool.cli._run._dry import DryRun
+from cupool.cli._run._launch import summary_command
+from cupool.cli._run._settings import Settings
+from cupool.trace._record import Recording
+
+_MODULES = {"cupy": "cupy", "torch": "torch", "numba": "numba.cuda"}
+
+
+def start() -> None:
+    if settings := Settings.inherited():
+        Process(settings)
+
+
+class Process:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._recording: Recording | None = None
+        self._trace: str | None = None
+        self._libraries: list[str] = []
+        self._dry: DryRun | None = None
+        self._ended = False
+        if self._is_first():
+            settings.ledger = _ledger.create()
+            settings.export()
+        self._ledger = _ledger.join(settings.ledger)
+        cupool.install = self._with_settings(cupool.install)
+        if settings.module:
+            call_sites.own_packages.append(settings.module.partition(".")[0])
+
+        # The first to register is the last to run, after the program's own handlers.
+        atexit.register(self._end)
+        os._exit = functools.partial(self._exit, os._exit)  # type: ignore[assignment]
+        os.register_at_fork(after_in_child=self._after_fork)
+        if settings.simulate is not None:
+            self._dry = DryRun(settings, self._note)
+            _imports.when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
+            _imports.when_imported("numba", self._dry.start)  # numba.cuda looks for the driver as it is imported
+        for library in settings.libraries:
+            _imports.when_imported(_MODULES[library], functools.partial(self._install, library))
+
+    def _is_first(self) -> bool:
+        return os.getpid() == self._settings.pid
+
+    def _note(self, kind: str, *fields: object) -> None:
+        _ledger.write(self._ledger, kind, self._recording.failures() if self._recording else 0, *fields)
+
+    def _with_settings(self, install: Callable[..., Any]) -> Callable[..., Any]:
+        """`install` with the run's options as its defaults. The program may call it too, even before importing CuPy."""
+
+        @functools.wraps(install)
+        def install_with_settings(*values: Any, **named: Any) -> Any:
+            if self._dry:
+                self._dry.start()
+            return install(*values, **dict(list(self._settings.pool.items())[len(values) :]) | named)
+
+        return install_with_settings
+
+    def _install(self, library: str) -> None:
+        if library in self._libraries:
+            return
+        self._libraries.append(library)
+        try:
+            cupool.install(libraries=list(self._libraries))
+        except cupool.CupoolError as error:
+            # The program may do without a GPU, as it would under plain Python.
+            print(f"cupool: warning: {library} is not on cupool: {error}", file=sys.stderr)
+            self._libraries.remove(library)
+        if self._recording is None:
+            self._record()
+
+    def _record(self) -> None:
+        try:
+            file = self._open_trace()
+            self._recording = Recording(file, self._trace or "", usage=self._ledger, guard=True)
+        except OSError as error:
+            print(f"cupool: warning: cannot write {printable(self._trace or '')}: {error.strerror}", file=sys.stderr)
+            self._trace = None
+            self._recording = Recording(None, usage=self._ledger, guard=True)
+        _ledger.write(self._ledger, "start", json.dumps(self._trace))
+
+    def _open_trace(self) -> BinaryIO | None:
+        self._trace = trace = self._settings.trace
+        if not trace:
+            return None
+        if self._is_first():
+            return Path(trace).open("wb", buffering=0)
+        for attempt in itertools.count(1):
+            self._trace = _child_trace(trace, f"{os.getpid()}{f'-{attempt}' if attempt > 1 else ''}")
+            with contextlib.suppress(FileExistsError):
+                return Path(self._trace).open("xb", buffering=0)
+        return None
+
+    def _after_fork(self) -> None:
+        """A child can use the GPU only if CUDA had not started, and needs no recording otherwise."""
+        recording, self._recording, self._trace = self._recording, None, None
+        if recording:
+            recording.stop()
+            if not any(isinstance(pool, cupool.MemoryPool) and pool._handles() for pool in allocators()):
+                self._record()
+
+    def _exit(self, leave: Callable[[int], NoReturn], status: int) -> None:
+        """`os._exit` skips atexit, and is how multiprocessing's forked workers end."""
+        try:
+            if status and self._dry:
+                self._dry.ended_early(f"exit status {status}")
+            self._end(abrupt=True)
+        finally:
+            leave(status)
+
+    def _end(self, abrupt: bool = False) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        if self._is_first() and self._recording is None:
+            self._record()  # the files that were asked for exist even if the program never used the GPU
+        if self._recording:
+            self._recording.stop()
+            if self._trace and not self._recording.rows and not self._is_first():
+                Path(self._trace).unlink(missing_ok=True)
+            if "cupy" in self._libraries and _has_other_allocator():
+                _ledger.write(self._ledger, "other")
+            if self._dry and self._libraries:
+                _ledger.write(self._ledger, "simulated", *self._dry.device_peaks())
+
+        command = summary_command(self._settings) if self._is_first() else ""
+        interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
+        # A verdict needs the exit status, which is known only after Python has shut down.
+        deferred = (
+            self._dry and not (abrupt or interrupted) and not lib.cp_report_exit(self._ledger, os.fsencode(command))
+        )
+        if command and not deferred:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            os.system(command)
+
+
+def _has_other_allocator() -> bool:
+    allocator = binding.module().cuda.get_allocator()
+    return not any(isinstance(pool, cupool.MemoryPool) and pool.malloc == allocator for pool in allocators())
+
+
+def _child_trace(trace: str, label: str) -> str:
+    """job.csv.gz becomes job.1234.csv.gz."""
+    path = Path(trace)
+    suffixes = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
+    return str(path.with_name(f"{path.name.removesuffix(suffixes)}.{label}{suffixes}"))

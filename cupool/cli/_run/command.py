@@ -1,0 +1,90 @@
+"""`cupool run`"""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import click
+
+from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, device_options
+from cupool._util.sizes import parse_bytes
+from cupool.cli import _output
+from cupool.cli._run._launch import launch
+from cupool.cli._run._settings import Settings
+
+_LIBRARIES = ("cupy", "torch", "numba")
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("-m", "as_module", is_flag=True, help="PROGRAM is a module, as with python -m.")
+@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where the pool gets its memory.")
+@click.option("--limit", metavar="SIZE", help="The most memory held per device, such as 8GiB or 80%.")
+@click.option("--cache-limit", metavar="SIZE", help="The most idle memory kept per device.")
+@click.option("--slack", type=float, default=DEFAULT_SLACK, help="How far bytes held may pass the live peak.")
+@click.option("--libraries", default="cupy", metavar="LIST", help="Which of cupy,torch,numba allocate from cupool.")
+@click.option("--simulate", metavar="SIZE", help="A dry run with no GPU, on a simulated device of this size.")
+@click.option("--devices", type=click.IntRange(1, 16), metavar="N", help="How many devices a dry run has.")
+@click.option("--trace", type=_output.output_path, metavar="FILE", help="Write a trace; gzipped if it ends in .gz.")
+@click.option("--html", type=_output.output_path, metavar="FILE", help="Write a report page.")
+@_output.json_option
+@_output.force_option
+@click.argument("program")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(
+    as_module: bool,
+    backend: str,
+    limit: str | None,
+    cache_limit: str | None,
+    slack: float,
+    libraries: str,
+    simulate: str | None,
+    devices: int | None,
+    trace: Path | None,
+    html: Path | None,
+    as_json: bool,
+    force: bool,
+    program: str,
+    args: tuple[str, ...],
+) -> None:
+    """Run a Python program on cupool, and show which of its lines held the memory.
+
+    Options go before PROGRAM. Everything after it belongs to the program.
+    """
+    try:
+        device_options(backend, limit, cache_limit, slack)
+        capacity = None if simulate is None else parse_bytes(simulate, "--simulate")
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if capacity is not None and capacity < 1 << 20:
+        raise click.UsageError(f"--simulate {simulate} is only {capacity} bytes; give a unit, as in 16GiB")
+    if devices and capacity is None:
+        raise click.UsageError("--devices needs --simulate; on real GPUs, set CUDA_VISIBLE_DEVICES")
+    names = list(dict.fromkeys(name.strip().lower() for name in libraries.split(",")))
+    if not set(names) <= set(_LIBRARIES):
+        raise click.UsageError(f"--libraries must list some of {', '.join(_LIBRARIES)}, not {libraries!r}")
+    if not as_module and re.fullmatch(r"python[0-9.]*", Path(program).name):
+        raise click.UsageError(f"leave out {program}: cupool run takes its place, as in `cupool run job.py`")
+    if not as_module and program != "-" and not Path(program).exists():
+        raise click.UsageError(f"there is no file {program}; to run a module, use -m")
+    paths = [path.resolve() for path in (None if as_module else Path(program), trace, html) if path]
+    if len(set(paths)) < len(paths):
+        raise click.UsageError("the program and each output must be different files")
+    _output.check_output(trace, force)
+    _output.check_output(html, force)
+
+    arguments = [*(["-m"] if as_module else []), program, *args]
+    settings = Settings(
+        pool={"backend": backend, "limit": limit, "cache_limit": cache_limit, "slack": slack},
+        libraries=names,
+        title=shlex.join(arguments)[:200],
+        folder=str(Path.cwd()),
+        module=program if as_module else None,
+        simulate=capacity,
+        devices=devices or 1,
+        trace=str(trace.absolute()) if trace else None,
+        html=str(html.absolute()) if html else None,
+        as_json=as_json,
+        pid=os.getpid(),
+    )
+    launch(settings, arguments if as_module or not program.startswith("-") or program == "-" else ["--", *arguments])

@@ -1,0 +1,131 @@
+"""RMM's CSV log, and cupool's own, which adds columns to it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cupool._util.text import unguard_formula
+from cupool.trace import _format
+from cupool.trace._readers import _cells
+from cupool.trace._readers._log import ALLOCATE, EARLIER, EVENT, FAILURE, FREE, MAX_DEVICE, Log, Rows
+from cupool.trace._readers._table import Batch, CellError, Table
+
+LAYOUT = ("action", "pointer", "size")
+_ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE}
+_DAY = 86400
+
+
+class RmmLog(Log):
+    format = "rmm"
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table.source)
+        self.timed = "time" in table.names
+        self._table = table
+        self._marker = ""
+        self._closed = True
+        self._start: float | None = None
+        self._latest = 0.0
+        self._unit = 1.0
+        for name in table.names:
+            if match := _format.MARKER.fullmatch(name):
+                if int(match[1]) > _format.VERSION:
+                    cause = f"it has format version {match[1]}, and this cupool reads up to {_format.VERSION}; upgrade"
+                    raise self.source.error(cause, table.header_line)
+                self.format, self._marker, self._closed = "cupool", name, match[2] != "open"
+        if "stream" not in table.names:
+            self.source.warn("there is no stream column, so all events count as on stream 0", table.header_line)
+
+    def _rows(self) -> Iterator[Rows]:
+        line = self._table.header_line
+        wanted = [title.lower() for title in _format.TITLES if title != "Thread"]
+        batches = self._table.batches([*wanted, *filter(None, [self._marker])], may_be_cut=True)
+        for batch in _ahead(batches):
+            try:
+                yield self._convert(batch)
+            except CellError as error:
+                last_cell = batch.unended and error.column == self._table.names[-1]
+                if not last_cell or batch.cell(error.column, 0).strip().lower() not in ("", "0x"):
+                    raise
+                self.source.cut_off = True
+            else:
+                line = batch.lines[-1]
+        if self.source.cut_off:
+            self.source.warn("the file is cut off after this line, and is read as far as it goes", line)
+        elif not self._closed:
+            self.source.warn("the recording was cut off after this line, or is still being written", line)
+
+    def _convert(self, batch: Batch) -> Rows:
+        names = self._table.names
+        events = np.zeros(len(batch), EVENT)
+        kind = batch.labels("action", _action)
+        size = batch.integers("size", clamp=kind == FAILURE)
+        batch.require("size", size >= 0, "is negative")
+        pointer = batch.handles("pointer", optional=(kind == FAILURE) | (size == 0))
+        # An allocator that reports failure by a null pointer.
+        kind[(kind == ALLOCATE) & (pointer == 0) & (size > 0)] = FAILURE
+        if self._marker:
+            marked = batch.labels(self._marker, lambda text: _cells.tidy(text) == _format.EARLIER_MARK)
+            kind[(marked == 1) & (kind == ALLOCATE)] = EARLIER
+        events["kind"], events["size"], events["pointer"] = kind, size, pointer
+        if "stream" in names:
+            events["stream"] = batch.labels("stream", lambda text: self._stream(_cells.handle(text)))
+        else:
+            self._stream(0)
+        if "device" in names:
+            events["device"] = batch.labels("device", _device)
+        if "site" in names:
+            events["site"] = batch.labels("site", lambda text: self._site(unguard_formula(text.strip())))
+        held = None
+        if "held" in names:
+            held = batch.integers("held")
+            batch.require("held", (held >= 0) & (held < 1 << 52), "is not a possible number of bytes")
+        if self.timed:
+            try:
+                events["time"] = self._seconds(batch.moments("time"))
+            except CellError as error:
+                # The order of the rows is all that the figures need.
+                self.source.warnings.append(f"{error}; events are placed by their order instead")
+                self.timed = False
+        return Rows(events, held, batch.lines)
+
+    def _seconds(self, moments: NDArray[np.float64]) -> NDArray[np.float64]:
+        """From the first event, never going back: threads may stamp their rows a little out of order."""
+        if self._start is None:
+            self._start = float(moments[0])
+            # An epoch time's size gives its unit away.
+            self._unit = next((unit for unit in (1e-9, 1e-6, 1e-3) if self._start * unit > 1e8), 1.0)
+        seconds = (moments - self._start) * self._unit
+        steps = np.diff(seconds, prepend=self._latest)
+        if self._start < _DAY and steps.min() < -_DAY / 2:
+            # Midnight passed. A row from just before it may be written after one from just past it.
+            late = (steps > _DAY - 1) & (steps < _DAY)
+            seconds += _DAY * np.cumsum(np.where(steps < -_DAY / 2, np.round(-steps / _DAY), 0) - late)
+        seconds = np.maximum.accumulate(np.maximum(seconds, self._latest))
+        self._latest = float(seconds[-1])
+        return seconds
+
+
+def _ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Split the next batch while the caller works on this one. zlib and the splitter both release the GIL."""
+    with ThreadPoolExecutor(1) as worker:
+        coming = worker.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = worker.submit(next, batches, None)
+            yield batch
+
+
+def _action(text: str) -> int:
+    try:
+        return _ACTIONS[" ".join(_cells.tidy(text).replace("_", " ").split())]
+    except KeyError:
+        raise ValueError("is not 'allocate', 'free' or 'allocate failure'" if text.strip() else "is empty") from None
+
+
+def _device(text: str) -> int:
+    device = _cells.whole_number(text, ",")
+    if not 0 <= device <= MAX_DEVICE:
+        raise ValueError(f"is not between 0 and {MAX_DEVICE}")
+    return device

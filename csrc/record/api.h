@@ -33,8 +33,8 @@ int cp_recorder_stop(cp_recorder *recorder, uint64_t *rows);
 void cp_record_failure(void);
 uint64_t cp_recorder_failures(cp_recorder *recorder);
 
-/* Once Python has shut down, appends a failing exit status to `descriptor`, then runs the shell command if it is not
- * empty. A process calls this at most once. */
-int cp_report_exit(int descriptor, const char *command);
+/* Once Python has shut down, appends a failing exit status to `ledger`. Then, unless `reporter` is 0, writes a line to
+ * `gate` and waits for that child process to end. A process calls this at most once. */
+int cp_report_exit(int ledger, int reporter, int gate);
 
 #endif

@@ -2,26 +2,38 @@
 #include "api.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-static int ledger;
-static pid_t owner;
+static struct {
+    pid_t owner, reporter;
+    int ledger, gate;
+} report;
 
-static void report_status(int status, void *command) {
-    if (getpid() != owner) return;
-    if (status & 0xff) dprintf(ledger, "%d\tearly\t0\texit status %d\n", owner, status & 0xff);
-    if (*(char *)command && system(command) < 0 && errno != ECHILD) perror("cupool: cannot print the summary");
-    free(command);
+static void release_reporter(void) {
+    /* The exit status is settled. An interrupt now ends only the reporter, which may be gone already. */
+    signal(SIGINT, SIG_IGN);
+    signal(SIGQUIT, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+    dprintf(report.gate, "\n");
+    close(report.gate);
+    while (waitpid(report.reporter, NULL, 0) < 0 && errno == EINTR) continue;
 }
 
-int cp_report_exit(int descriptor, const char *command) {
-    char *copy = strdup(command);
-    ledger = descriptor;
-    owner = getpid();
-    if (copy && !on_exit(report_status, copy)) return 0;
-    free(copy);
-    return ENOMEM;
+static void report_status(int status, void *unused) {
+    (void)unused;
+    if (getpid() != report.owner) return;
+    if (status & 0xff) dprintf(report.ledger, "%d\tearly\t0\texit status %d\n", report.owner, status & 0xff);
+    if (report.reporter) release_reporter();
+}
+
+int cp_report_exit(int ledger, int reporter, int gate) {
+    report.owner = getpid();
+    report.ledger = ledger;
+    report.reporter = reporter;
+    report.gate = gate;
+    return on_exit(report_status, NULL) ? ENOMEM : 0;
 }

@@ -236,6 +236,39 @@ def test_child_processes_get_the_pool_and_a_trace_each(dry, tmp_path, method):
     assert {path.name for path in tmp_path.glob("*.gz")} == {"job.csv.gz", *names}
 
 
+@pytest.mark.parametrize(
+    ("launcher", "options"), [({}, []), ({}, ["--force", "--html", "job.html"]), ({"OMPI_COMM_WORLD_SIZE": "2"}, [])]
+)
+def test_runs_at_the_same_time_get_a_file_each(tmp_path, launcher, options):
+    (tmp_path / "job.py").write_text(
+        "import cupy, sys\nx = cupy.empty(int(sys.argv[1]), 'b')\nprint(flush=True)\ninput()"
+    )
+    runs = [
+        subprocess.Popen(
+            [*RUN, *DRY, "--trace", "job.csv", *options, "job.py", str(size)],
+            cwd=tmp_path,
+            env={**os.environ, **launcher, "OMPI_COMM_WORLD_RANK": str(rank)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        for rank, size in enumerate([111, 222])
+    ]
+    for each in runs:
+        each.stdout.readline()
+    for each in runs:
+        each.communicate(b"\n", timeout=120)
+    assert [each.returncode for each in runs] == [0, 0]
+    peaks = {path.name: read(path).peak_live_bytes for path in tmp_path.glob("*.csv")}
+    assert sorted(peaks.values()) == [111, 222]
+    assert peaks == {"job.rank0.csv": 111, "job.rank1.csv": 222} if launcher else "job.csv" in peaks
+    assert len(list(tmp_path.glob("*.html"))) == (2 if options else 0)
+
+
+def test_a_name_that_has_the_rank_in_it_is_kept(run, tmp_path):
+    run("pass", "--trace", "job.03.csv", "job.py", env={"PMI_RANK": "3", "PMI_SIZE": "4"})
+    assert [path.name for path in tmp_path.glob("*.csv")] == ["job.03.csv"]
+
+
 def test_processes_that_fit_only_one_at_a_time(dry):
     code = """
         import cupy, subprocess, sys

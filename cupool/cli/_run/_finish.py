@@ -12,6 +12,7 @@ from cupool._util.errors import CupoolError
 from cupool._util.sites import site_lines, split_site
 from cupool._util.sizes import format_bytes
 from cupool._util.text import printable
+from cupool.cli._run import _outputs
 from cupool.cli._run._outcome import Estimate, Outcome, Usage, work_out
 from cupool.cli._run._settings import Settings
 from cupool.trace._report._summary import MAX_ROWS
@@ -44,11 +45,11 @@ def _report(settings: Settings) -> None:
         which = "the first process" if largest is outcome.main else f"child process {largest.pid}"
         notes.append(f"This page shows {which}, which had the highest peak of {len(processes)} processes.")
     try:
-        _write_page(trace, Path(settings.html), settings, notes)
-    except CupoolError as error:
+        page = _write_page(trace, Path(settings.html), settings, notes)
+    except (CupoolError, OSError) as error:
         _say(f"cupool: no page was written: {error}", settings)
     else:
-        _say(f"cupool: wrote {printable(settings.html)}", settings)
+        _say(f"cupool: wrote {printable(str(page))}", settings)
 
 
 def _shortened(text: str, settings: Settings) -> str:
@@ -59,7 +60,7 @@ def _say(text: str, settings: Settings) -> None:
     print(_shortened(text, settings), file=sys.stderr)
 
 
-def _write_page(trace: str | None, page: Path, settings: Settings, notes: list[str]) -> None:
+def _write_page(trace: str | None, page: Path, settings: Settings, notes: list[str]) -> Path:
     from cupool._util import files
     from cupool.trace._readers import _read
     from cupool.trace._report import _page, _summarise
@@ -68,7 +69,10 @@ def _write_page(trace: str | None, page: Path, settings: Settings, notes: list[s
         raise CupoolError("the trace cannot be read back")
     summary = _summarise.summarise(_read.open_log(trace)).relative_to(settings.folder)
     summary = dataclasses.replace(summary, file=settings.title)
-    files.write_whole(page, _page.render(summary, [_shortened(note, settings) for note in notes]).encode())
+    content = _page.render(summary, [_shortened(note, settings) for note in notes]).encode()
+    with _outputs.unless_written_since(page, settings.html_version, settings.pid) as own:
+        files.write_whole(own, content)
+    return own
 
 
 def _as_json(outcome: Outcome) -> dict[str, object]:
@@ -129,6 +133,7 @@ def _source(site: str) -> str:
 if __name__ == "__main__":
     _settings = Settings(**json.loads(sys.argv[1]))
     with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
-        _report(_settings)
+        if sys.stdin.buffer.readline():  # if not, the program crashed as Python shut down, and took the ledger with it
+            _report(_settings)
     if _settings.scratch:
         shutil.rmtree(_settings.scratch, ignore_errors=True)

@@ -1,7 +1,7 @@
 """The two programs that a run starts: the user's, and the one that prints the summary."""
 
+import contextlib
 import os
-import shlex
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -24,11 +24,35 @@ def launch(settings: Settings, arguments: list[str]) -> NoReturn:
     os.execv(sys.executable, [sys.executable, *arguments])
 
 
-def summary_command(settings: Settings) -> str:
-    """For the shell. The program may have broken any module by its end, so a fresh interpreter does the work."""
-    path = os.pathsep.join(part for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part != _BOOT)
-    words = shlex.join([sys.executable, "-P", "-m", "cupool.cli._run._finish", settings.as_text()])
-    return f"PYTHONPATH={shlex.quote(path)} exec {words} </dev/null"
+class Reporter:
+    """The process that prints the summary. The program may have broken any module, so it is a fresh interpreter.
+
+    It does nothing until a line is written to `gate`.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        path = os.pathsep.join(part for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part != _BOOT)
+        arguments = [sys.executable, "-P", "-m", "cupool.cli._run._finish", settings.as_text()]
+        stdin, self.gate = os.pipe()
+        try:
+            self.pid = os.posix_spawn(
+                sys.executable,
+                arguments,
+                {**os.environ, "PYTHONPATH": path},
+                file_actions=[(os.POSIX_SPAWN_DUP2, stdin, 0)],
+            )
+        finally:
+            os.close(stdin)
+
+    def run(self) -> None:
+        """Have it print now, and wait until it has."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os.write(self.gate, b"\n")
+        # There is no child to wait for if the program ignores SIGCHLD. An interrupt ends the reporter too.
+        with contextlib.suppress(ChildProcessError, KeyboardInterrupt):
+            os.waitpid(self.pid, 0)
 
 
 def _scratch_folder(page: Path) -> str:

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import itertools
 import json
 import os
 import sys
@@ -17,9 +16,9 @@ from cupool._alloc.base import allocators
 from cupool._cupy import binding
 from cupool._native import lib
 from cupool._util.text import printable
-from cupool.cli._run import _imports, _ledger
+from cupool.cli._run import _imports, _ledger, _outputs
 from cupool.cli._run._dry import DryRun
-from cupool.cli._run._launch import summary_command
+from cupool.cli._run._launch import Reporter
 from cupool.cli._run._settings import Settings
 from cupool.trace._record import Recording
 
@@ -42,6 +41,9 @@ class Process:
         if self._is_first():
             settings.ledger = _ledger.create()
             settings.export()
+            if settings.trace_lock >= 0:
+                with contextlib.suppress(OSError):  # a program that calls exec comes here again, without it
+                    os.set_inheritable(settings.trace_lock, False)
         self._ledger = _ledger.join(settings.ledger)
         cupool.install = self._with_settings(cupool.install)
         if settings.module:
@@ -99,16 +101,12 @@ class Process:
         _ledger.write(self._ledger, "start", json.dumps(self._trace))
 
     def _open_trace(self) -> BinaryIO | None:
-        self._trace = trace = self._settings.trace
-        if not trace:
+        self._trace = self._settings.trace
+        if not self._trace:
             return None
-        if self._is_first():
-            return Path(trace).open("wb", buffering=0)
-        for attempt in itertools.count(1):
-            self._trace = _child_trace(trace, f"{os.getpid()}{f'-{attempt}' if attempt > 1 else ''}")
-            with contextlib.suppress(FileExistsError):
-                return Path(self._trace).open("xb", buffering=0)
-        return None
+        if not self._is_first():
+            self._trace = str(_outputs.create_numbered(Path(self._trace), os.getpid()))
+        return Path(self._trace).open("wb", buffering=0)
 
     def _after_fork(self) -> None:
         """A child can use the GPU only if CUDA had not started, and needs no recording otherwise."""
@@ -141,27 +139,25 @@ class Process:
                 _ledger.write(self._ledger, "other")
             if self._dry and self._libraries:
                 _ledger.write(self._ledger, "simulated", *self._dry.device_peaks())
+        self._report(abrupt)
 
-        command = summary_command(self._settings) if self._is_first() else ""
+    def _report(self, abrupt: bool) -> None:
+        reporter = None
+        if self._is_first():
+            try:
+                reporter = Reporter(self._settings)
+            except OSError as error:
+                print(f"cupool: cannot print the summary: {error.strerror}", file=sys.stderr)
         interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
-        # A verdict needs the exit status, which is known only after Python has shut down.
-        deferred = (
-            self._dry and not (abrupt or interrupted) and not lib.cp_report_exit(self._ledger, os.fsencode(command))
-        )
-        if command and not deferred:
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            os.system(command)
+        if self._dry and not abrupt and not interrupted:
+            # A verdict needs the exit status, which is known only after Python has shut down.
+            pid, gate = (reporter.pid, reporter.gate) if reporter else (0, -1)
+            if lib.cp_report_exit(self._ledger, pid, gate) == 0:
+                return
+        if reporter:
+            reporter.run()
 
 
 def _has_other_allocator() -> bool:
     allocator = binding.module().cuda.get_allocator()
     return not any(isinstance(pool, cupool.MemoryPool) and pool.malloc == allocator for pool in allocators())
-
-
-def _child_trace(trace: str, label: str) -> str:
-    """job.csv.gz becomes job.1234.csv.gz."""
-    path = Path(trace)
-    suffixes = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
-    return str(path.with_name(f"{path.name.removesuffix(suffixes)}.{label}{suffixes}"))

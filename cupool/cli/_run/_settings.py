@@ -25,6 +25,10 @@ class Settings:
     as_json: bool
     pid: int
     """Of the first process."""
+    trace_lock: int
+    """The first process's descriptor that keeps other runs from its trace, or -1."""
+    html_version: str
+    """Tells whether another run has written the page since this one began."""
     ledger: str = ""
     scratch: str | None = None
     """The folder that holds the traces, where they serve only to make the page."""

@@ -9,7 +9,9 @@ import click
 
 from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, device_options
 from cupool._util.sizes import parse_bytes
+from cupool._util.text import printable
 from cupool.cli import _output
+from cupool.cli._run import _outputs
 from cupool.cli._run._launch import launch
 from cupool.cli._run._settings import Settings
 
@@ -70,8 +72,12 @@ def command(
     paths = [path.resolve() for path in (None if as_module else Path(program), trace, html) if path]
     if len(set(paths)) < len(paths):
         raise click.UsageError("the program and each output must be different files")
-    _output.check_output(trace, force)
-    _output.check_output(html, force)
+    if html:
+        html = _outputs.for_this_rank(html)
+        _output.check_output(html, force)
+    trace_lock = -1
+    if trace:
+        trace, trace_lock = _reserve_trace(_outputs.for_this_rank(trace), force)
 
     arguments = [*(["-m"] if as_module else []), program, *args]
     settings = Settings(
@@ -86,5 +92,26 @@ def command(
         html=str(html.absolute()) if html else None,
         as_json=as_json,
         pid=os.getpid(),
+        trace_lock=trace_lock,
+        html_version=_outputs.version(html) if html else "",
     )
     launch(settings, arguments if as_module or not program.startswith("-") or program == "-" else ["--", *arguments])
+
+
+def _reserve_trace(path: Path, force: bool) -> tuple[Path, int]:
+    """The file that this run will write, and the descriptor that keeps other runs from it, or -1."""
+    _output.check_output(path, force=True)
+    try:
+        lock = _outputs.lock(path)
+        if lock is None:
+            own = _outputs.create_numbered(path, os.getpid())
+            click.echo(
+                f"cupool: another run is writing {printable(str(path))}, so this one writes {printable(own.name)}",
+                err=True,
+            )
+            return own, -1
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+    if path.stat().st_size:
+        _output.check_output(path, force)
+    return path, lock

@@ -1,4 +1,5 @@
 /* The calls that allocate and free device, managed and pinned memory outside virtual memory management. */
+#include "cost.h"
 #include "memory.h"
 #include "work.h"
 
@@ -11,14 +12,25 @@ static void release(struct region *region) {
     sim_drop_region(region);
 }
 
-/* Virtual memory belongs to no context, so it stays until it is unmapped and released; but nothing may use it. */
-void sim_destroy_memory(int device) {
+static void revoke_access(struct region *region, int device) {
+    unsigned lost = 1u << device;
+    if (!region->chunk->on_host) {
+        if (region->device != device) return;
+        sim_unlink_peers(device, sim_peers_of(region));
+        lost = ~0u;
+    }
+    region->readers &= ~lost;
+    region->writers &= ~lost;
+}
+
+/* Virtual memory belongs to no context, so it stays until it is unmapped and released. But after the primary context's
+ * end nothing may use it. */
+void sim_destroy_memory(CUcontext context) {
     struct region *region;
     for (uint64_t end = UINT64_MAX; end && (region = sim_region_in(0, end));) {
         end = region->span.start;
-        if (region->device != device) continue;
-        region->readers = region->writers = 0;
-        if (region->type != REGION_MAPPED) release(region);
+        if (region->type == REGION_MAPPED && sim_is_primary(context)) revoke_access(region, sim_device_of(context));
+        if (region->context == context) release(region);
     }
 }
 
@@ -40,11 +52,18 @@ static CUresult allocate_on_host(enum region_type type, size_t size, void **poin
         munmap(pages, size);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
+    sim_pay_allocation(size, type == REGION_PINNED);
     *pointer = pages;
     return CUDA_SUCCESS;
 }
 
-/* Waits for the memory's device, as hardware does, and frees it. `types` has one bit per accepted region_type.
+static void pay_for_free(const struct region *region) {
+    if (!region->chunk) sim_pay_free(region->span.size, region->type != REGION_MANAGED);
+    /* A page that other allocations share stays. */
+    if (region->chunk && region->chunk->references == 1) sim_pay_free(region->chunk->size, false);
+}
+
+/* Waits for the memory's context, as hardware does, and frees it. `types` has one bit per accepted region_type.
  * The address says which context it is in, and Numba counts on freeing with none current. */
 static CUresult wait_and_release(uint64_t address, unsigned types) {
     TRY(sim_check_unsafe());
@@ -53,14 +72,15 @@ static CUresult wait_and_release(uint64_t address, unsigned types) {
     REQUIRE_VALUE(region && region->span.start == address && types >> region->type & 1,
                   "%#llx is not the start of a live allocation of this kind", (unsigned long long)address);
     uint64_t id = region->id;
-    int owner = region->device;
+    CUcontext owner = region->context;
     bool on_host = !region->chunk;
     sim_stats.waits++;
-    for (int device = 0; device < CUSIM_MAX_DEVICES; device++)
-        if (on_host || device == owner || sim_contexts[device].enabled_peers >> owner & 1)
-            sim_finish_context(&sim_contexts[device]);
+    for (CUcontext context = sim_contexts; context < sim_contexts_end; context++)
+        if (on_host || context == owner || context->enabled_peers >> sim_device_of(owner) & 1)
+            sim_finish_context(context);
     region = sim_region_at(address);
     REQUIRE_VALUE(region && region->id == id, "%#llx was freed by two threads at once", (unsigned long long)address);
+    pay_for_free(region);
     release(region);
     return CUDA_SUCCESS;
 }
@@ -117,7 +137,9 @@ CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags) {
     uint64_t start = (uintptr_t)pointer;
     REQUIRE_VALUE(start && start < FIRST_DEVICE_ADDRESS && size < FIRST_DEVICE_ADDRESS - start, "not host memory");
     if (sim_region_in(start, size)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
-    return sim_new_region(REGION_REGISTERED, start, size, device, NULL) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    if (!sim_new_region(REGION_REGISTERED, start, size, device, NULL)) return CUDA_ERROR_OUT_OF_MEMORY;
+    sim_pay_allocation(size, true);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostUnregister(void *pointer) {

@@ -38,16 +38,23 @@ CUresult sim_check_unsafe(void) {
     return CUDA_SUCCESS;
 }
 
+static bool has_member(const struct capture *capture, CUcontext context, bool blocking_only) {
+    for (struct stream *member = capture->members; member; member = member->next_member)
+        if (member->context == context && (!blocking_only || sim_is_blocking(member))) return true;
+    return false;
+}
+
 static struct capture *capture_in(CUcontext context, bool blocking_only) {
     for (struct capture *capture = captures; capture; capture = capture->next)
-        for (struct stream *member = capture->members; member; member = member->next_member)
-            if (member->context == context && (!blocking_only || sim_is_blocking(member))) return capture;
+        if (has_member(capture, context, blocking_only)) return capture;
     return NULL;
 }
 
 CUresult sim_check_not_capturing(CUcontext context) {
     struct capture *capture = capture_in(context, false);
     if (!capture) return CUDA_SUCCESS;
+    for (struct capture *other = capture->next; other; other = other->next)
+        if (has_member(other, context, false)) other->invalidated = true;
     return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a stream of this context is capturing");
 }
 

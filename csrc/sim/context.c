@@ -1,10 +1,11 @@
-/* Primary contexts, and each thread's stack of them. */
+/* Contexts, and each thread's stack of them. */
 #include "memory.h"
 #include "work.h"
 
 enum { MAX_DEPTH = 64 };
 
-struct CUctx_st sim_contexts[CUSIM_MAX_DEVICES];
+struct CUctx_st sim_contexts[MAX_CONTEXTS];
+CUcontext sim_contexts_end = sim_contexts + CUSIM_MAX_DEVICES;
 
 static _Thread_local struct {
     int depth;
@@ -25,9 +26,28 @@ CUresult sim_need_context(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+CUresult sim_find_context(CUcontext *context) {
+    if (!*context) return sim_need_context(context);
+    REQUIRE(sim_is_context(*context) && (*context)->id, CUDA_ERROR_INVALID_CONTEXT, "the context is not active");
+    return CUDA_SUCCESS;
+}
+
+static void drop_own_streams(CUcontext context) {
+    sim_drop_stream(context->legacy);
+    sim_drop_stream(context->summary);
+    sim_drop_stream(context->gate);
+    context->legacy = context->summary = context->gate = NULL;
+}
+
 static CUresult activate(CUcontext context) {
     if (context->id) return CUDA_SUCCESS;
-    if (!(context->legacy = sim_new_stream(context, 0))) return CUDA_ERROR_OUT_OF_MEMORY;
+    context->legacy = sim_new_stream(context, 0);
+    context->summary = sim_new_stream(context, CU_STREAM_NON_BLOCKING);
+    context->gate = sim_new_stream(context, CU_STREAM_NON_BLOCKING);
+    if (!context->legacy || !context->summary || !context->gate) {
+        drop_own_streams(context);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     context->id = sim_new_id();
     return CUDA_SUCCESS;
 }
@@ -38,9 +58,9 @@ static void deactivate(CUcontext context) {
     if (!context->id) return;
     sim_destroy_events(context);
     sim_destroy_streams(context);
-    sim_destroy_memory(sim_device_of(context));
-    sim_drop_stream(context->legacy);
-    context->legacy = NULL;
+    sim_destroy_memory(context);
+    drop_own_streams(context);
+    sim_unlink_peers(sim_device_of(context), context->enabled_peers);
     context->enabled_peers = 0;
     context->id = 0;
 }
@@ -96,6 +116,42 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxCreate_v2(CUcontext *created, unsigned flags, CUdevice device) {
+    ENTER(cuCtxCreate);
+    (void)flags;
+    TRY(sim_check_device(device));
+    CUcontext context = sim_contexts + CUSIM_MAX_DEVICES;
+    while (context < sim_contexts_end && context->id) context++;
+    if (context == sim_contexts + MAX_CONTEXTS || stack.depth == MAX_DEPTH) return CUDA_ERROR_OUT_OF_MEMORY;
+    context->device = device;
+    TRY(activate(context));
+    if (context == sim_contexts_end) sim_contexts_end++;
+    stack.entries[stack.depth++] = context;
+    *created = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate_v3(CUcontext *created, CUexecAffinityParam *affinities, int count, unsigned flags,
+                        CUdevice device) {
+    if (affinities && count) return sim_unsupported("cuCtxCreate with an affinity");
+    return cuCtxCreate_v2(created, flags, device);
+}
+
+CUresult cuCtxCreate_v4(CUcontext *created, CUctxCreateParams *parameters, unsigned flags, CUdevice device) {
+    (void)parameters;
+    TRY(sim_need_version(12050));
+    return cuCtxCreate_v2(created, flags, device);
+}
+
+CUresult cuCtxDestroy_v2(CUcontext context) {
+    ENTER(cuCtxDestroy);
+    REQUIRE(sim_is_context(context) && !sim_is_primary(context) && context->id, CUDA_ERROR_INVALID_CONTEXT,
+            "%p is not a live context from cuCtxCreate", (void *)context);
+    deactivate(context);
+    if (sim_top_context() == context) stack.depth--;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuCtxGetCurrent(CUcontext *context) {
     ENTER_UNLOCKED(cuCtxGetCurrent);
     *context = sim_top_context();
@@ -128,7 +184,7 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context) {
 }
 
 /* This and cuCtxGetId are how a caller asks whether it has a usable context, so their failures are no violations. */
-CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
+static CUresult get_device(CUdevice *device, CUcontext context) {
     ENTER_UNLOCKED(cuCtxGetDevice);
     if (!context) context = sim_top_context();
     if (!sim_is_context(context)) return CUDA_ERROR_INVALID_CONTEXT;
@@ -136,7 +192,12 @@ CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxGetDevice(CUdevice *device) { return cuCtxGetDevice_v2(device, NULL); }
+CUresult cuCtxGetDevice(CUdevice *device) { return get_device(device, NULL); }
+
+CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
+    TRY(sim_need_version(13000));
+    return get_device(device, context);
+}
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
     ENTER_UNLOCKED(cuCtxGetId);
@@ -148,10 +209,9 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize_v2(CUcontext context) {
+static CUresult synchronize(CUcontext context) {
     ENTER(cuCtxSynchronize);
-    if (!context) TRY(sim_need_context(&context));
-    REQUIRE(sim_is_context(context) && context->id, CUDA_ERROR_INVALID_CONTEXT, "the context is not active");
+    TRY(sim_find_context(&context));
     TRY(sim_check_not_capturing(context));
     TRY(sim_check_unsafe());
     sim_stats.waits++;
@@ -159,27 +219,9 @@ CUresult cuCtxSynchronize_v2(CUcontext context) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }
+CUresult cuCtxSynchronize(void) { return synchronize(NULL); }
 
-static CUresult set_peer_access(CUcontext peer, bool enable) {
-    CUcontext context;
-    TRY(sim_need_context(&context));
-    REQUIRE(sim_is_context(peer) && peer != context, CUDA_ERROR_INVALID_CONTEXT, "the peer is not another context");
-    unsigned bit = 1u << sim_device_of(peer);
-    if (enable && !sim_options.peers) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
-    if (enable == ((context->enabled_peers & bit) != 0))
-        return enable ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
-    context->enabled_peers ^= bit;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
-    ENTER(cuCtxEnablePeerAccess);
-    REQUIRE_VALUE(flags == 0, "flags must be 0");
-    return set_peer_access(peer, true);
-}
-
-CUresult cuCtxDisablePeerAccess(CUcontext peer) {
-    ENTER(cuCtxDisablePeerAccess);
-    return set_peer_access(peer, false);
+CUresult cuCtxSynchronize_v2(CUcontext context) {
+    TRY(sim_need_version(13000));
+    return synchronize(context);
 }

@@ -13,21 +13,37 @@
 
 enum { CUSIM_MAX_DEVICES = 16 };
 enum { CUSIM_LAZY, CUSIM_EAGER, CUSIM_BUSY };
+enum { CUSIM_FREE, CUSIM_OPTIMISTIC, CUSIM_TYPICAL, CUSIM_SLOW, CUSIM_BLOCKING };
+enum {
+    CUSIM_HOST_WORKS,
+    CUSIM_HOST_REFUSED,   /* cuMemCreate fails, as in a container that blocks the NUMA system calls */
+    CUSIM_HOST_BAD_KINDS, /* a copy that names its direction gives wrong bytes to and from the host's chunks */
+    CUSIM_HOST_BAD_SEAMS, /* a copy gives wrong bytes past a seam between the device's chunks and the host's */
+};
 
 struct cusim_options {
     uint64_t capacity;        /* bytes per device */
     uint64_t max_reservation; /* the largest address range granted; 0 for no cap */
+    uint64_t address_space;   /* the most that all ranges together may take; 0 for no cap */
+    uint64_t host_capacity;   /* bytes for chunks located on the host; 0 for no cap */
     int devices;
-    int peers;      /* the devices can access each other */
-    int vmm;        /* the virtual memory calls are supported */
-    int data;       /* device memory keeps its bytes; otherwise it is only counted, and reads as zeros */
-    int streams;    /* CUSIM_LAZY, CUSIM_EAGER or CUSIM_BUSY */
-    int rdma_fails; /* cuMemSetAccess fails on memory created with the RDMA flag */
+    int peers;          /* the devices can access each other */
+    int vmm;            /* the virtual memory calls are supported */
+    int data;           /* device memory keeps its bytes; otherwise it is only counted, and reads as zeros */
+    int streams;        /* CUSIM_LAZY, CUSIM_EAGER or CUSIM_BUSY */
+    int rdma_fails;     /* cuMemSetAccess fails on memory created with the RDMA flag */
+    int driver_version; /* such as 12020, after which newer calls are not supported; 0 for 13000 */
+    int costs;          /* CUSIM_FREE, or a profile */
+    int not_ready;      /* cuMemMap and cuMemSetAccess answer NOT_READY while the device has work queued */
+    int host_chunks;    /* CUSIM_HOST_WORKS, or a fault */
+    unsigned not_peers[CUSIM_MAX_DEVICES]; /* a bit for each device that this one cannot be a peer of */
 };
 
 struct cusim_stats {
     uint64_t held[CUSIM_MAX_DEVICES], peak[CUSIM_MAX_DEVICES];
     uint64_t pinned, reserved, waits;
+    uint64_t host, host_peak; /* chunks located on the host */
+    uint64_t copied, driver_nanoseconds;
     uint64_t active_contexts; /* one bit per device */
     uint64_t streams, events, handles, mappings, allocations, reservations, graphs, user_objects;
 };
@@ -41,6 +57,10 @@ void cusim_reset(void);
 void cusim_reset_peak(void);
 void cusim_drain(void);
 int cusim_drain_stream(void *stream);
+
+/* Virtual time in nanoseconds, which never goes back. Only the cost of calls and cusim_advance move it. No lock. */
+uint64_t cusim_clock(void);
+void cusim_advance(uint64_t nanoseconds);
 
 /* Calls are numbered from 0, and named without their version suffix. The name is NULL past the last. */
 const char *cusim_call_name(int call);

@@ -4,8 +4,6 @@
 #include <limits.h>
 #include <stdio.h>
 
-enum { DRIVER_VERSION = 13000 };
-
 CUresult sim_check_device(int device) {
     return device >= 0 && device < sim_options.devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
@@ -43,13 +41,25 @@ int sim_attribute(CUdevice_attribute attribute, int device) {
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: return sim_options.vmm != 0;
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: return -1; /* a host without NUMA, whose one node is named 0 */
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return sim_options.vmm != 0;
+    default: return 0;
+    }
+}
+
+static int first_version_with(CUdevice_attribute attribute) {
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: return 12020;
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return 12090;
+    case CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return 13000;
     default: return 0;
     }
 }
 
 CUresult cuDriverGetVersion(int *version) {
     ENTER_UNLOCKED(cuDriverGetVersion);
-    *version = DRIVER_VERSION;
+    *version = sim_driver_version();
     return CUDA_SUCCESS;
 }
 
@@ -93,6 +103,8 @@ CUresult cuDeviceGetPCIBusId(char *text, int size, CUdevice device) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ENTER(cuDeviceGetAttribute);
     TRY(sim_check_device(device));
+    /* To an older driver the number means nothing. */
+    if (sim_driver_version() < first_version_with(attribute)) return CUDA_ERROR_INVALID_VALUE;
     *value = sim_attribute(attribute, device);
     return CUDA_SUCCESS;
 }
@@ -108,6 +120,6 @@ CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
     ENTER(cuDeviceCanAccessPeer);
     TRY(sim_check_device(device));
     TRY(sim_check_device(peer));
-    *can = sim_options.peers && device != peer;
+    *can = sim_can_be_peers(device, peer);
     return CUDA_SUCCESS;
 }

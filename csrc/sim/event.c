@@ -1,4 +1,5 @@
 /* Events. One is a position in a stream's work, or in a capture. */
+#include "cost.h"
 #include "work.h"
 
 #include <time.h>
@@ -17,7 +18,13 @@ static CUresult observe_event(CUevent handle, struct event **event) {
     return sim_check_unsafe();
 }
 
-static bool is_done(const struct event *event) { return !event->stream || event->stream->finished >= event->number; }
+static bool is_done(const struct event *event) {
+    struct stream *stream = event->stream;
+    if (!stream) return true;
+    /* Nothing else makes a context's summary catch up with the streams that it waits for. */
+    if (stream == stream->context->summary) return sim_has_finished(stream, event->number);
+    return stream->finished >= event->number;
+}
 
 static void destroy(uintptr_t handle) {
     struct event *event = sim_object(KIND_EVENT, handle);
@@ -55,6 +62,18 @@ CUresult cuEventDestroy_v2(CUevent handle) {
     return CUDA_SUCCESS;
 }
 
+static void record(struct event *event, struct stream *stream) {
+    stream->references++;
+    sim_drop_stream(event->stream);
+    event->stream = stream;
+    event->number = stream->queued;
+    event->capture_id = 0;
+    struct timespec now;
+    if (!(event->flags & CU_EVENT_DISABLE_TIMING) && !clock_gettime(CLOCK_MONOTONIC, &now))
+        event->nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    sim_spend(COST_EVENT_RECORD);
+}
+
 CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     ENTER(cuEventRecord);
     struct event *event;
@@ -65,21 +84,39 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
             "the event and the stream belong to different contexts");
     if (stream->capture) return sim_capture_record(stream, event);
     TRY(sim_options.streams == CUSIM_BUSY ? sim_submit(stream, NULL) : sim_order(stream));
-    stream->references++;
-    sim_drop_stream(event->stream);
-    event->stream = stream;
-    event->number = stream->queued;
-    event->capture_id = 0;
-    struct timespec now;
-    if (!(event->flags & CU_EVENT_DISABLE_TIMING) && !clock_gettime(CLOCK_MONOTONIC, &now))
-        event->nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    record(event, stream);
     return CUDA_SUCCESS;
+}
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
+    ENTER(cuCtxRecordEvent);
+    struct event *event;
+    TRY(sim_find_context(&context));
+    TRY(find_event(handle, &event));
+    REQUIRE(event->context == context, CUDA_ERROR_INVALID_HANDLE, "the event belongs to another context");
+    TRY(sim_check_not_capturing(context));
+    TRY(sim_summarise(context));
+    record(event, context->summary);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxWaitEvent(CUcontext context, CUevent handle) {
+    ENTER(cuCtxWaitEvent);
+    struct event *event;
+    TRY(sim_find_context(&context));
+    TRY(find_event(handle, &event));
+    struct capture *capture = sim_find_capture(event->capture_id);
+    if (capture) return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the event is part of a capture");
+    TRY(sim_check_not_capturing(context));
+    REQUIRE_VALUE(!event->capture_id, "the event belongs to a capture that has ended");
+    return event->stream ? sim_queue_wait(context->gate, event->stream, event->number) : CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent handle) {
     ENTER(cuEventQuery);
     struct event *event;
     TRY(observe_event(handle, &event));
+    sim_spend(COST_QUERY);
     return is_done(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

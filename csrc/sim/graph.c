@@ -109,8 +109,13 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
     struct graph *graph;
     struct stream *stream;
     TRY(prepare_launch(executable, handle, &graph, &stream));
-    for (size_t i = 0; i < graph->count; i++)
-        if (graph->nodes[i].has_op) TRY(sim_submit(stream, &graph->nodes[i].op));
+    uint64_t launched = sim_new_id();
+    for (size_t i = 0; i < graph->count; i++) {
+        if (!graph->nodes[i].has_op) continue;
+        struct op op = graph->nodes[i].op;
+        if (op.type == OP_TRANSFER) op.transfer.launched = launched;
+        TRY(sim_submit(stream, &op));
+    }
     TRY(sim_submit(stream, &(struct op){.type = OP_END_OF_LAUNCH, .graph = graph}));
     graph->references++;
     return CUDA_SUCCESS;

@@ -20,7 +20,7 @@ static CUresult not_simulated(void) { return sim_unsupported("this CUDA driver c
  * NVRTC crashes on a driver that has cuInit and no cuGetExportTable. */
 /* clang-format off */
 #define REFUSED(F) \
-    F(cuGetExportTable, ) F(cuCtxCreate, _v2) F(cuCtxDestroy, _v2) F(cuIpcOpenMemHandle, _v2) F(cuLinkCreate, _v2) \
+    F(cuGetExportTable, ) F(cuIpcOpenMemHandle, _v2) F(cuLinkCreate, _v2) \
     F(cuMemAllocAsync, ) F(cuModuleGetGlobal, _v2)
 #define REFUSE(name, suffix) \
     __attribute__((visibility("default"))) CUresult name##suffix(void) { return sim_unsupported(#name); }
@@ -76,6 +76,7 @@ static const struct error {
     ERROR(PEER_ACCESS_ALREADY_ENABLED, "peer access is already enabled"),
     ERROR(PEER_ACCESS_NOT_ENABLED, "peer access is not enabled"),
     ERROR(CONTEXT_IS_DESTROYED, "the context is destroyed"),
+    ERROR(TOO_MANY_PEERS, "the device has no room for another peer"),
     ERROR(HOST_MEMORY_ALREADY_REGISTERED, "the memory is already registered"),
     ERROR(HOST_MEMORY_NOT_REGISTERED, "the memory is not registered"),
     ERROR(LAUNCH_FAILED, "a launch failed"),

@@ -29,9 +29,23 @@ struct chunk *sim_new_chunk(int device, uint64_t size) {
     return chunk;
 }
 
+struct chunk *sim_new_host_chunk(int device, uint64_t size) {
+    uint64_t capacity = sim_options.host_capacity ? sim_options.host_capacity : DEVICE_ADDRESS_END;
+    if (size > capacity || sim_stats.host > capacity - size) return NULL;
+    struct chunk *chunk = malloc(sizeof *chunk);
+    if (!chunk) return NULL;
+    *chunk = (struct chunk){.size = size, .references = 1, .device = device, .on_host = true};
+    sim_stats.host += size;
+    if (sim_stats.host > sim_stats.host_peak) sim_stats.host_peak = sim_stats.host;
+    return chunk;
+}
+
 void sim_drop_chunk(struct chunk *chunk) {
     if (--chunk->references) return;
-    sim_stats.held[chunk->device] -= chunk->size;
+    if (chunk->on_host)
+        sim_stats.host -= chunk->size;
+    else
+        sim_stats.held[chunk->device] -= chunk->size;
     if (chunk->bytes) munmap(chunk->bytes, chunk->size);
     free(chunk);
 }
@@ -58,6 +72,7 @@ bool sim_claim_space(struct space *space, uint64_t size, uint64_t alignment, uin
     if (!start) start = first_gap(FIRST_DEVICE_ADDRESS, size, alignment);
     if (!start) return false;
     space->span = (struct span){.start = start, .size = size};
+    space->id = sim_new_id();
     sim_tree_insert(&spaces, &space->span);
     cursor = start + size;
     return true;
@@ -75,6 +90,7 @@ struct region *sim_new_region(enum region_type type, uint64_t start, uint64_t si
     if (!region) return NULL;
     *region = (struct region){
         .span = {.start = start, .size = size}, .type = type, .id = sim_new_id(), .device = device, .chunk = chunk};
+    if (type != REGION_MAPPED) region->context = sim_top_context();
     sim_tree_insert(&regions, &region->span);
     ++*(type == REGION_MAPPED ? &sim_stats.mappings : &sim_stats.allocations);
     if (chunk) {
@@ -91,6 +107,10 @@ struct region *sim_new_region(enum region_type type, uint64_t start, uint64_t si
 void sim_drop_region(struct region *region) {
     sim_tree_remove(&regions, &region->span);
     --*(region->type == REGION_MAPPED ? &sim_stats.mappings : &sim_stats.allocations);
+    if (region->type == REGION_MAPPED) {
+        sim_unlink_peers(region->device, sim_peers_of(region));
+        region->chunk->unmapped_from = region->span.start;
+    }
     if (region->chunk) {
         sim_drop_chunk(region->chunk);
     } else if (region->type == REGION_MANAGED) {
@@ -104,4 +124,14 @@ void sim_drop_region(struct region *region) {
 
 struct region *sim_region_in(uint64_t start, uint64_t size) {
     return (struct region *)sim_tree_overlap(regions, start, size);
+}
+
+/* A graph holds only addresses, so between its launches a range may move to other chunks. A move shows by the data
+ * that was copied into the new chunk, or by the old chunk's return. Any other new mapping is memory put to a new use.
+ */
+bool sim_is_same_memory(const struct region *region, uint64_t issued, uint64_t launched) {
+    if (region->id < issued) return true;
+    if (region->id > launched || region->type != REGION_MAPPED) return false;
+    if (sim_space_at(region->span.start)->id > issued) return false;
+    return region->chunk->copied_into || region->chunk->unmapped_from == region->span.start;
 }

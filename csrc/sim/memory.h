@@ -14,18 +14,23 @@
 #define FIRST_DEVICE_ADDRESS ((uint64_t)1 << 48)
 #define DEVICE_ADDRESS_END ((uint64_t)1 << 49)
 
+enum { CPU_BIT = 1 << CUSIM_MAX_DEVICES };
+
 struct chunk {
     uint64_t size;
     unsigned references; /* its handle and its regions */
-    int device;
-    bool rdma;
-    unsigned char *bytes; /* NULL reads as zeros */
+    int device;          /* for a chunk on the host, the creating thread's device */
+    bool rdma, on_host;
+    bool copied_into;
+    uint64_t unmapped_from; /* the address that it left last */
+    unsigned char *bytes;   /* NULL reads as zeros */
 };
 
 /* A piece of device address space: a reservation, or the pages behind cuMemAlloc. */
 struct space {
     struct span span;
     bool reservation;
+    uint64_t id;
 };
 
 struct region {
@@ -33,10 +38,11 @@ struct region {
     enum region_type { REGION_ALLOCATED, REGION_MAPPED, REGION_MANAGED, REGION_PINNED, REGION_REGISTERED } type;
     uint64_t id;
     int device;
+    CUcontext context;         /* NULL for a mapping, which belongs to none */
     struct chunk *chunk;       /* a reference; NULL for host memory */
     uint64_t offset;           /* of span.start in the chunk */
     struct pages *pages;       /* ALLOCATED only */
-    unsigned readers, writers; /* MAPPED only; one bit per device */
+    unsigned readers, writers; /* MAPPED only; one bit per device, and CPU_BIT */
 };
 
 static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
@@ -45,6 +51,8 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value +
 
 /* NULL when the device is full. */
 struct chunk *sim_new_chunk(int device, uint64_t size);
+/* NULL when the host's capacity is reached. */
+struct chunk *sim_new_host_chunk(int device, uint64_t size);
 void sim_drop_chunk(struct chunk *chunk);
 /* The chunk's bytes, made on first use; NULL if the host has no room. */
 unsigned char *sim_chunk_bytes(struct chunk *chunk);
@@ -61,6 +69,15 @@ void sim_drop_region(struct region *region);
 struct region *sim_region_in(uint64_t start, uint64_t size);
 static inline struct region *sim_region_at(uint64_t address) { return sim_region_in(address, 1); }
 
+/* The devices, other than its own, that a device mapping is open to. */
+static inline unsigned sim_peers_of(const struct region *region) {
+    return region->chunk->on_host ? 0 : region->readers & ~(1u << region->device);
+}
+
+/* Whether work may use this region, which is at an address that was valid when it was issued. `issued` is the id drawn
+ * then, and `launched` the id drawn when its graph was launched, or 0. */
+bool sim_is_same_memory(const struct region *region, uint64_t issued, uint64_t launched);
+
 /* ---- pages.c */
 
 /* A new region for cuMemAlloc, or NULL when the device is full. */
@@ -71,6 +88,6 @@ void sim_leave_pages(const struct region *region);
 /* ---- allocate.c */
 
 /* What a context's end does to its memory. */
-void sim_destroy_memory(int device);
+void sim_destroy_memory(CUcontext context);
 
 #endif

@@ -1,5 +1,6 @@
 /* Where cuMemAlloc puts things. A request of 1 MiB or more takes whole 2 MiB pages.
  * Smaller ones share pages: the first gap that fits, in the oldest page that has one. */
+#include "cost.h"
 #include "memory.h"
 
 enum { UNIT = 512, UNITS = PAGE / UNIT, SMALL_LIMIT = 1 << 20 };
@@ -104,6 +105,7 @@ struct region *sim_allocate(int device, uint64_t size) {
         if (!(region = place(pages, 0, size))) sim_release_space(&pages->space);
     }
     if (!region) free(pages);
+    if (region) sim_pay_allocation(chunk->size, false);
     if (region && small) shelve(&shelves[device], pages, UNITS);
     sim_drop_chunk(chunk);
     return region;

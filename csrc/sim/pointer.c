@@ -8,15 +8,19 @@ static bool is_pinned(const struct region *region) {
     return region->type == REGION_PINNED || region->type == REGION_REGISTERED;
 }
 
+static bool is_on_host(const struct region *region) {
+    return region->chunk ? region->chunk->on_host : is_pinned(region);
+}
+
 #define ANSWER(type, value) return *(type *)out = (type)(value), CUDA_SUCCESS
 
 static CUresult describe(void *out, CUpointer_attribute attribute, CUdeviceptr address, const struct region *region) {
     bool mapped = region && region->type == REGION_MAPPED;
     const struct span *range = !region ? NULL : mapped ? &sim_space_at(address)->span : &region->span;
     switch (attribute) {
-    case CU_POINTER_ATTRIBUTE_CONTEXT: ANSWER(CUcontext, region && !mapped ? &sim_contexts[region->device] : NULL);
+    case CU_POINTER_ATTRIBUTE_CONTEXT: ANSWER(CUcontext, region ? region->context : NULL);
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-        ANSWER(unsigned, !region ? 0 : is_pinned(region) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+        ANSWER(unsigned, !region ? 0 : is_on_host(region) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: ANSWER(CUdeviceptr, region ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER: ANSWER(void *, (uintptr_t)(region && region->chunk ? 0 : address));
     case CU_POINTER_ATTRIBUTE_BUFFER_ID: ANSWER(unsigned long long, region ? region->id : 0);

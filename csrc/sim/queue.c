@@ -14,6 +14,25 @@ void sim_drop_stream(struct stream *stream) {
     if (stream && !--stream->references) free(stream);
 }
 
+static void unlink_pending(struct stream *stream) {
+    *stream->pending_link = stream->next_pending;
+    if (stream->next_pending) stream->next_pending->pending_link = stream->pending_link;
+    stream->pending_link = NULL;
+    stream->changed = false;
+}
+
+static void lead_pending(struct stream *stream) {
+    if (stream->pending_link)
+        unlink_pending(stream);
+    else
+        stream->references++;
+    stream->pending_link = &stream->context->pending;
+    stream->next_pending = stream->context->pending;
+    if (stream->next_pending) stream->next_pending->pending_link = &stream->next_pending;
+    stream->context->pending = stream;
+    stream->changed = true;
+}
+
 static CUresult append(struct stream *stream, const struct op *model) {
     if (model) {
         struct op *op = malloc(sizeof *op);
@@ -25,12 +44,7 @@ static CUresult append(struct stream *stream, const struct op *model) {
         stream->last = op;
     }
     stream->queued++;
-    if (!stream->pending_link) {
-        stream->references++;
-        stream->pending_link = &stream->context->pending;
-        if ((stream->next_pending = *stream->pending_link)) stream->next_pending->pending_link = &stream->next_pending;
-        *stream->pending_link = stream;
-    }
+    if (!stream->changed) lead_pending(stream);
     return CUDA_SUCCESS;
 }
 
@@ -48,6 +62,7 @@ static CUresult wait_once(struct stream *stream, struct stream *other, uint64_t 
 }
 
 CUresult sim_order(struct stream *stream) {
+    TRY(wait_once(stream, stream->context->gate, &stream->awaited_gate));
     if (!sim_is_blocking(stream)) return CUDA_SUCCESS;
     if (!sim_is_legacy(stream)) return wait_once(stream, stream->context->legacy, &stream->awaited_legacy);
     for (struct stream *other = stream->context->pending; other; other = other->next_pending)
@@ -59,6 +74,17 @@ CUresult sim_submit(struct stream *stream, const struct op *op) {
     if (stream->capture) return sim_capture_op(stream, op);
     TRY(sim_order(stream));
     return append(stream, op);
+}
+
+CUresult sim_summarise(CUcontext context) {
+    struct stream *summary = context->summary;
+    /* The summary moves to the head of the list as it grows, which is behind this loop. */
+    for (struct stream *stream = context->pending; stream && stream->changed; stream = stream->next_pending)
+        TRY(sim_queue_wait(summary, stream, stream->queued));
+    if (sim_options.streams == CUSIM_BUSY) TRY(append(summary, NULL));
+    for (struct stream *stream = context->pending; stream && stream->changed; stream = stream->next_pending)
+        stream->changed = false;
+    return CUDA_SUCCESS;
 }
 
 static void run(struct stream *stream, struct op *op) {
@@ -101,8 +127,7 @@ static bool advance(struct stream *stream, uint64_t number) {
         }
     }
     if (stream->finished == stream->queued && stream->pending_link) {
-        if ((*stream->pending_link = stream->next_pending)) stream->next_pending->pending_link = stream->pending_link;
-        stream->pending_link = NULL;
+        unlink_pending(stream);
         stream->references--;
     }
     sim_drop_stream(stream);
@@ -120,11 +145,38 @@ void sim_finish_context(CUcontext context) {
     context->synced = sim_new_id();
 }
 
+bool sim_has_finished(struct stream *stream, uint64_t number) {
+    stream->references++;
+    while (stream->finished < number) {
+        const struct op *op = stream->first;
+        bool is_next = op && op->number == stream->finished + 1;
+        if (!is_next || op->type != OP_WAIT || !sim_has_finished(op->wait.stream, op->wait.number)) break;
+        advance(stream, op->number);
+    }
+    bool finished = stream->finished >= number;
+    sim_drop_stream(stream);
+    return finished;
+}
+
+static bool is_on(CUcontext context, int device) { return device == ANY_DEVICE || sim_device_of(context) == device; }
+
+void sim_finish_device(int device) {
+    for (CUcontext context = sim_contexts; context < sim_contexts_end; context++)
+        if (is_on(context, device)) sim_finish_context(context);
+}
+
+bool sim_is_idle(int device) {
+    for (CUcontext context = sim_contexts; context < sim_contexts_end; context++)
+        while (is_on(context, device) && context->pending)
+            if (!sim_has_finished(context->pending, context->pending->queued)) return false;
+    return true;
+}
+
 /* Whatever is left over is run by the callback's thread, when it leaves the driver. */
 void sim_run_ready(void) {
-    for (int device = 0; device < CUSIM_MAX_DEVICES;) {
-        struct stream *stream = sim_contexts[device].pending;
-        /* While a callback ran, work may have been left on a device already passed. */
-        device = stream && advance(stream, stream->queued) ? 0 : device + 1;
+    for (CUcontext context = sim_contexts; context < sim_contexts_end;) {
+        struct stream *stream = context->pending;
+        /* While a callback ran, work may have been left in a context already passed. */
+        context = stream && advance(stream, stream->queued) ? sim_contexts : context + 1;
     }
 }

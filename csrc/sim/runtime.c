@@ -159,7 +159,6 @@ static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct di
 }
 
 /* F(name, what it needs first, parameters, the driver call). The direction of a copy follows from its addresses. */
-#define KIND __attribute__((unused)) int kind
 /* clang-format off */
 #define FORWARDED(F) \
     F(cudaDriverGetVersion, initialise, (int *v), cuDriverGetVersion(v)) \
@@ -192,13 +191,13 @@ static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct di
       cudaMemPrefetchAsync(p, n, l, f, s)) \
     F(cudaMemPrefetchAsync_12, bind_context, (void *p, size_t n, int d, CUstream s), \
       cuMemPrefetchAsync_v2(address(p), n, location(d), 0, s)) \
-    F(cudaMemcpy, bind_context, (void *to, void *from, size_t n, KIND), cuMemcpy(address(to), address(from), n)) \
-    F(cudaMemcpyAsync, bind_context, (void *to, void *from, size_t n, KIND, CUstream s), \
-      cuMemcpyAsync(address(to), address(from), n, s)) \
-    F(cudaMemcpy2D, bind_context, (void *to, size_t tp, void *from, size_t fp, size_t w, size_t h, KIND), \
-      sim_copy_2d(to, tp, from, fp, w, h, NULL, false)) \
-    F(cudaMemcpy2DAsync, bind_context, (void *to, size_t tp, void *from, size_t fp, size_t w, size_t h, KIND, CUstream s), \
-      sim_copy_2d(to, tp, from, fp, w, h, s, true)) \
+    F(cudaMemcpy, bind_context, (void *to, void *from, size_t n, int k), sim_copy(to, from, n, k, NULL, false)) \
+    F(cudaMemcpyAsync, bind_context, (void *to, void *from, size_t n, int k, CUstream s), \
+      sim_copy(to, from, n, k, s, true)) \
+    F(cudaMemcpy2D, bind_context, (void *to, size_t tp, void *from, size_t fp, size_t w, size_t h, int k), \
+      sim_copy_2d(to, tp, from, fp, w, h, k, NULL, false)) \
+    F(cudaMemcpy2DAsync, bind_context, (void *to, size_t tp, void *from, size_t fp, size_t w, size_t h, int k, CUstream s), \
+      sim_copy_2d(to, tp, from, fp, w, h, k, s, true)) \
     F(cudaMemcpyPeer, bind_context, (void *to, int td, void *from, int fd, size_t n), \
       cuMemcpyPeer(address(to), context_of(td), address(from), context_of(fd), n)) \
     F(cudaMemcpyPeerAsync, bind_context, (void *to, int td, void *from, int fd, size_t n, CUstream s), \

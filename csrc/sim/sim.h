@@ -57,6 +57,11 @@ extern struct cusim_stats sim_stats;
 
 /* Counts the call, and fails it before cuInit, after a fork, inside a callback, or when a fault is due. */
 CUresult sim_enter(enum call call);
+/* Needs no lock. */
+int sim_driver_version(void);
+static inline CUresult sim_need_version(int version) {
+    return sim_driver_version() < version ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
+}
 int sim_lock(void);
 void sim_leave(int *scope);
 /* With the lock held: sleeps until some callback has returned. */
@@ -87,23 +92,34 @@ uint64_t sim_open_count(enum kind kind);
 
 /* ---- context.c */
 
-/* Only primary contexts exist, one per device. A CUcontext points at one. */
+enum { MAX_CONTEXTS = 64 };
+
+/* A CUcontext points at one of sim_contexts. Each device's primary context comes first, and created ones follow. */
 struct CUctx_st {
     _Atomic uint64_t id; /* 0 while inactive */
+    _Atomic int device;  /* of a created context */
     unsigned retains;
     unsigned enabled_peers; /* one bit per device */
     uint64_t synced;        /* the id drawn at its last sync or drain */
     struct stream *legacy, *pending;
+    /* Streams with no handle, which hold only waits: those of cuCtxRecordEvent, and those of cuCtxWaitEvent. */
+    struct stream *summary, *gate;
 };
 
-extern struct CUctx_st sim_contexts[CUSIM_MAX_DEVICES];
+extern struct CUctx_st sim_contexts[MAX_CONTEXTS];
+extern CUcontext sim_contexts_end; /* past the last that was ever used */
 
-static inline int sim_device_of(CUcontext context) { return (int)(context - sim_contexts); }
+static inline bool sim_is_primary(CUcontext context) { return context - sim_contexts < CUSIM_MAX_DEVICES; }
+static inline int sim_device_of(CUcontext context) {
+    return sim_is_primary(context) ? (int)(context - sim_contexts) : context->device;
+}
 bool sim_is_context(CUcontext context);
 /* This thread's context, active or not, or NULL. */
 CUcontext sim_top_context(void);
 /* This thread's context, for a call that needs one. */
 CUresult sim_need_context(CUcontext *context);
+/* For a call that names a context, where NULL means this thread's. */
+CUresult sim_find_context(CUcontext *context);
 /* What the runtime does: makes the device's context current, retaining it once for the whole process. */
 CUresult sim_bind(int device);
 
@@ -111,6 +127,16 @@ CUresult sim_bind(int device);
 
 CUresult sim_check_device(int device);
 int sim_attribute(CUdevice_attribute attribute, int device);
+
+/* ---- peers.c */
+
+bool sim_can_be_peers(int device, int peer);
+/* Counts one more use of the pair, which fails when either has no room for another peer. */
+CUresult sim_link_peer(int device, int peer);
+/* Ends one use of each pair. `peers` has one bit per device. */
+void sim_unlink_peers(int device, unsigned peers);
+/* Whether a context on `device` has enabled access to `peer`. */
+bool sim_peer_is_enabled(int device, int peer);
 
 /* ---- lookup.c */
 

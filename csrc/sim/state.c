@@ -1,11 +1,12 @@
 /* The lock, the way into every call, and the controls that count, fail and report calls. */
+#include "cost.h"
 #include "work.h"
 
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { MAX_VIOLATIONS = 1000, MESSAGE_SIZE = 256 };
+enum { MAX_VIOLATIONS = 1000, MESSAGE_SIZE = 256, NEWEST_VERSION = 13000 };
 
 struct cusim_options sim_options = {.capacity = (uint64_t)80 << 30, .devices = 1, .peers = 1, .vmm = 1, .data = 1};
 struct cusim_stats sim_stats;
@@ -18,6 +19,12 @@ static const char *const names[CALL_COUNT] = {
     "cuMemcpy2DAsync",
 };
 
+static const int first_versions[CALL_COUNT] = {
+#undef CALL
+#define CALL(name, suffix, since, ...) since,
+#include "calls.inc"
+};
+
 struct fault {
     uint64_t countdown; /* 0 when none is set */
     bool forever;
@@ -27,6 +34,7 @@ struct fault {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t callback_returned = PTHREAD_COND_INITIALIZER;
 static _Atomic uint64_t counts[CALL_COUNT];
+static atomic_int driver_version = NEWEST_VERSION;
 static atomic_bool initialised, forked, faults_set;
 
 /* Taken after `lock`, or alone by the calls that run without it. Guards the faults and the violations. */
@@ -108,6 +116,13 @@ static CUresult count_down(struct fault *fault, enum call call) {
     return fault->error ? fault->error : usual_error(call);
 }
 
+int sim_driver_version(void) { return atomic_load_explicit(&driver_version, memory_order_relaxed); }
+
+static bool is_too_new(enum call call) {
+    /* Older drivers have these two in another form, which the runtime would use. */
+    return first_versions[call] > sim_driver_version() && call != CALL_cuMemAdvise && call != CALL_cuMemPrefetchAsync;
+}
+
 CUresult sim_enter(enum call call) {
     atomic_fetch_add_explicit(&counts[call], 1, memory_order_relaxed);
     if (thread.in_callback) {
@@ -117,6 +132,7 @@ CUresult sim_enter(enum call call) {
     thread.call = call;
     bool ready = atomic_load_explicit(&initialised, memory_order_relaxed);
     if (forked || (!ready && call != CALL_cuInit && call != CALL_cuDriverGetVersion)) return CUDA_ERROR_NOT_INITIALIZED;
+    if (is_too_new(call)) return CUDA_ERROR_NOT_SUPPORTED;
     if (!atomic_load_explicit(&faults_set, memory_order_relaxed)) return CUDA_SUCCESS;
     pthread_mutex_lock(&report_lock);
     CUresult named = count_down(&faults[call], call), any = count_down(&any_fault, call);
@@ -157,17 +173,22 @@ void cusim_get_options(struct cusim_options *options) {
 int cusim_configure(const struct cusim_options *options) {
     if (options->devices < 0 || options->devices > CUSIM_MAX_DEVICES) return CUDA_ERROR_INVALID_VALUE;
     if (options->streams < CUSIM_LAZY || options->streams > CUSIM_BUSY) return CUDA_ERROR_INVALID_VALUE;
+    if (options->costs < CUSIM_FREE || options->costs > CUSIM_BLOCKING) return CUDA_ERROR_INVALID_VALUE;
+    if (options->host_chunks < CUSIM_HOST_WORKS || options->host_chunks > CUSIM_HOST_BAD_SEAMS)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (options->driver_version < 0) return CUDA_ERROR_INVALID_VALUE;
     LOCK_SCOPE;
     if (options->streams == CUSIM_BUSY && sim_options.streams != CUSIM_BUSY) sim_forget_syncs();
     sim_options = *options;
+    driver_version = options->driver_version ? options->driver_version : NEWEST_VERSION;
     return CUDA_SUCCESS;
 }
 
 void cusim_get_stats(struct cusim_stats *stats) {
     LOCK_SCOPE;
     *stats = sim_stats;
-    for (int device = 0; device < CUSIM_MAX_DEVICES; device++)
-        stats->active_contexts |= (uint64_t)(sim_contexts[device].id != 0) << device;
+    for (CUcontext context = sim_contexts; context < sim_contexts_end; context++)
+        stats->active_contexts |= (uint64_t)(context->id != 0) << sim_device_of(context);
     stats->streams = sim_open_count(KIND_STREAM);
     stats->events = sim_open_count(KIND_EVENT);
     stats->handles = sim_open_count(KIND_CHUNK);
@@ -177,19 +198,21 @@ void cusim_get_stats(struct cusim_stats *stats) {
 
 void cusim_drain(void) {
     LOCK_SCOPE;
-    for (int device = 0; device < CUSIM_MAX_DEVICES && !forked; device++) sim_finish_context(&sim_contexts[device]);
+    if (!forked) sim_finish_device(ANY_DEVICE);
 }
 
 void cusim_reset_peak(void) {
     LOCK_SCOPE;
     memcpy(sim_stats.peak, sim_stats.held, sizeof sim_stats.peak);
+    sim_stats.host_peak = sim_stats.host;
 }
 
 void cusim_reset(void) {
     cusim_drain();
     cusim_reset_peak();
     LOCK_SCOPE;
-    sim_stats.waits = 0;
+    sim_stats.waits = sim_stats.copied = 0;
+    sim_reset_costs();
     sim_kernels_launched = false;
     sim_forget_syncs();
     for (int call = 0; call < CALL_COUNT; call++) counts[call] = 0;

@@ -1,9 +1,10 @@
 /* Stream handles, the special streams, and host callbacks. */
+#include "cost.h"
 #include "work.h"
 
 #include <pthread.h>
 
-static _Thread_local struct stream *per_thread[CUSIM_MAX_DEVICES];
+static _Thread_local struct stream *per_thread[MAX_CONTEXTS];
 static pthread_key_t thread_exit;
 static uint64_t syncs_forgotten;
 
@@ -17,9 +18,9 @@ static void abandon(struct stream *stream) {
 static void abandon_per_thread_streams(void *unused) {
     (void)unused;
     LOCK_SCOPE;
-    for (int device = 0; device < CUSIM_MAX_DEVICES; device++) {
-        abandon(per_thread[device]);
-        per_thread[device] = NULL;
+    for (int slot = 0; slot < MAX_CONTEXTS; slot++) {
+        abandon(per_thread[slot]);
+        per_thread[slot] = NULL;
     }
 }
 
@@ -28,7 +29,7 @@ __attribute__((constructor)) static void watch_threads(void) {
 }
 
 static struct stream *per_thread_stream(CUcontext context) {
-    struct stream **slot = &per_thread[sim_device_of(context)];
+    struct stream **slot = &per_thread[context - sim_contexts];
     if (!*slot || (*slot)->context_id != context->id) {
         abandon(*slot);
         *slot = sim_new_stream(context, 0);
@@ -167,6 +168,7 @@ CUresult cuStreamQuery(CUstream handle) {
     ENTER(cuStreamQuery);
     struct stream *stream;
     TRY(observe_stream(handle, &stream));
+    sim_spend(COST_QUERY);
     if (stream->finished < stream->queued) return CUDA_ERROR_NOT_READY;
     if (sim_options.streams != CUSIM_BUSY) return CUDA_SUCCESS;
     /* A busy stream is idle for one query after each sync; then the program is taken to have given it more work. */

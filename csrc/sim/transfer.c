@@ -2,6 +2,8 @@
 #include "memory.h"
 #include "work.h"
 
+enum { MEMCPY_DEFAULT = 4, WRONG_BYTE = 0xdb };
+
 static void (*_Atomic read_observer)(size_t);
 
 static uint64_t extent(const struct transfer *transfer, const struct side *side) {
@@ -14,13 +16,14 @@ static const char *objection(const struct transfer *transfer, const struct side 
     for (uint64_t at = side->address, left = extent(transfer, side);;) {
         const struct region *region = sim_region_at(at);
         if (!region) return "is not mapped";
-        if (region->id > transfer->stamp) return "was unmapped or freed, and now holds other memory";
+        if (!sim_is_same_memory(region, transfer->stamp, transfer->launched))
+            return "was unmapped or freed, and now holds other memory";
         unsigned allowed = side == &transfer->to ? region->writers : region->readers;
         if (region->type == REGION_MAPPED && !(allowed >> side->device & 1))
             return "has no access right for the device";
         /* The driver stages a copy between devices that are not peers, but not a memset. */
         if (region->type == REGION_ALLOCATED && transfer->fill && region->device != side->device &&
-            !(sim_contexts[side->device].enabled_peers >> region->device & 1))
+            !sim_peer_is_enabled(side->device, region->device))
             return "is on a device to which peer access is not enabled";
         uint64_t here = span_end(&region->span) - at;
         if (left <= here) return NULL;
@@ -54,19 +57,51 @@ static unsigned char *locate(uint64_t address, uint64_t *size, bool create) {
     return bytes ? bytes + region->offset + (address - region->span.start) : NULL;
 }
 
+static bool in_host_chunk(uint64_t address) {
+    const struct region *region = sim_region_at(address);
+    return region && region->chunk && region->chunk->on_host;
+}
+
+/* Whether the configured fault spoils the piece of this copy that goes between these two addresses. */
+static bool goes_wrong(const struct transfer *copy, uint64_t to, uint64_t from) {
+    if (sim_options.host_chunks == CUSIM_HOST_BAD_KINDS)
+        return copy->names_direction && (in_host_chunk(to) || in_host_chunk(from));
+    if (sim_options.host_chunks == CUSIM_HOST_BAD_SEAMS)
+        return in_host_chunk(to) != in_host_chunk(copy->to.address) ||
+               in_host_chunk(from) != in_host_chunk(copy->from.address);
+    return false;
+}
+
+/* These two do as much of `size` as is contiguous on the host, and return how much that was. */
+static uint64_t fill_piece(uint64_t to, unsigned char value, uint64_t size) {
+    unsigned char *target = locate(to, &size, value != 0);
+    if (target) memset(target, value, size);
+    return size;
+}
+
+static uint64_t copy_piece(const struct transfer *copy, uint64_t to, uint64_t from, uint64_t size) {
+    const struct region *region = sim_region_at(to);
+    if (region && region->chunk) region->chunk->copied_into = true;
+    const unsigned char *source = locate(from, &size, false);
+    if (goes_wrong(copy, to, from)) return fill_piece(to, WRONG_BYTE, size);
+    if (!source) return fill_piece(to, 0, size);
+    unsigned char *target = locate(to, &size, true);
+    if (target) memmove(target, source, size);
+    return size;
+}
+
 void sim_run_transfer(const struct transfer *transfer) {
     if (!check(transfer, "by the time the queued work ran, ")) return;
     for (uint64_t row = 0; row < transfer->height; row++) {
         uint64_t to = transfer->to.address + row * transfer->to.pitch;
         uint64_t from = transfer->from.address + row * transfer->from.pitch;
-        for (uint64_t done = 0, size; done < transfer->width; done += size) {
-            size = transfer->width - done;
-            const unsigned char *source = transfer->fill ? NULL : locate(from + done, &size, false);
-            unsigned char *target = locate(to + done, &size, source || transfer->value);
-            if (target && source) memmove(target, source, size);
-            if (target && !source) memset(target, transfer->value, size);
+        for (uint64_t done = 0; done < transfer->width;) {
+            uint64_t left = transfer->width - done;
+            done += transfer->fill ? fill_piece(to + done, transfer->value, left)
+                                   : copy_piece(transfer, to + done, from + done, left);
         }
     }
+    if (!transfer->fill) sim_stats.copied += transfer->width * transfer->height;
 }
 
 /* The caller may reuse a pageable source as soon as the call returns. */
@@ -133,6 +168,12 @@ static struct transfer copy(uint64_t to, uint64_t from, size_t size) {
         .to = {.address = to, .device = -1}, .from = {.address = from, .device = -1}, .width = size, .height = 1};
 }
 
+static struct transfer directed_copy(uint64_t to, uint64_t from, size_t size) {
+    struct transfer transfer = copy(to, from, size);
+    transfer.names_direction = true;
+    return transfer;
+}
+
 static struct transfer fill(uint64_t to, unsigned char value, size_t size) {
     struct transfer transfer = copy(to, 0, size);
     transfer.fill = true;
@@ -149,13 +190,20 @@ static struct transfer peer_copy(uint64_t to, CUcontext to_context, uint64_t fro
     return transfer;
 }
 
+CUresult sim_copy(void *to, const void *from, size_t size, int kind, CUstream stream, bool async) {
+    struct transfer transfer = copy((uintptr_t)to, (uintptr_t)from, size);
+    transfer.names_direction = kind != MEMCPY_DEFAULT;
+    return issue(async ? CALL_cuMemcpyAsync : CALL_cuMemcpy, transfer, stream, async);
+}
+
 CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
-                     CUstream stream, bool async) {
+                     int kind, CUstream stream, bool async) {
     if (width > to_pitch || width > from_pitch) return CUDA_ERROR_INVALID_VALUE;
     struct transfer transfer = copy((uintptr_t)to, (uintptr_t)from, width);
     transfer.to.pitch = to_pitch;
     transfer.from.pitch = from_pitch;
     transfer.height = height;
+    transfer.names_direction = kind != MEMCPY_DEFAULT;
     return issue(async ? CALL_cuMemcpy2DAsync : CALL_cuMemcpy2D, transfer, stream, async);
 }
 
@@ -168,27 +216,27 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
 }
 
 CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t size) {
-    return issue(CALL_cuMemcpyHtoD, copy(to, (uintptr_t)from, size), NULL, false);
+    return issue(CALL_cuMemcpyHtoD, directed_copy(to, (uintptr_t)from, size), NULL, false);
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
-    return issue(CALL_cuMemcpyHtoDAsync, copy(to, (uintptr_t)from, size), stream, true);
+    return issue(CALL_cuMemcpyHtoDAsync, directed_copy(to, (uintptr_t)from, size), stream, true);
 }
 
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t size) {
-    return issue(CALL_cuMemcpyDtoH, copy((uintptr_t)to, from, size), NULL, false);
+    return issue(CALL_cuMemcpyDtoH, directed_copy((uintptr_t)to, from, size), NULL, false);
 }
 
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream stream) {
-    return issue(CALL_cuMemcpyDtoHAsync, copy((uintptr_t)to, from, size), stream, true);
+    return issue(CALL_cuMemcpyDtoHAsync, directed_copy((uintptr_t)to, from, size), stream, true);
 }
 
 CUresult cuMemcpyDtoD_v2(CUdeviceptr to, CUdeviceptr from, size_t size) {
-    return issue(CALL_cuMemcpyDtoD, copy(to, from, size), NULL, false);
+    return issue(CALL_cuMemcpyDtoD, directed_copy(to, from, size), NULL, false);
 }
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-    return issue(CALL_cuMemcpyDtoDAsync, copy(to, from, size), stream, true);
+    return issue(CALL_cuMemcpyDtoDAsync, directed_copy(to, from, size), stream, true);
 }
 
 CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size) {

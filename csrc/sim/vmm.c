@@ -1,4 +1,5 @@
 /* Virtual memory management: reservations, handles, mappings and access rights. */
+#include "cost.h"
 #include "memory.h"
 #include "work.h"
 
@@ -6,16 +7,35 @@
 
 static CUresult check_allowed(void) { return sim_options.vmm ? sim_check_unsafe() : CUDA_ERROR_NOT_SUPPORTED; }
 
+static bool is_host(CUmemLocation location) {
+    return location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA || location.type == CU_MEM_LOCATION_TYPE_HOST;
+}
+
 static CUresult check_location(CUmemLocation location) {
-    REQUIRE_VALUE(location.type == CU_MEM_LOCATION_TYPE_DEVICE, "the location is not a device");
+    if (is_host(location)) return sim_need_version(location.type == CU_MEM_LOCATION_TYPE_HOST ? 13000 : 12020);
+    REQUIRE_VALUE(location.type == CU_MEM_LOCATION_TYPE_DEVICE, "the location is neither a device nor the host");
     return sim_check_device(location.id);
 }
 
 static CUresult check_properties(const CUmemAllocationProp *properties) {
     REQUIRE_VALUE(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED,
                   "the allocation type must be PINNED");
-    return check_location(properties->location);
+    TRY(check_location(properties->location));
+    if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA)
+        REQUIRE_VALUE(properties->location.id == 0, "the host has no NUMA node %d", properties->location.id);
+    if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST)
+        REQUIRE_VALUE(!properties->requestedHandleTypes, "memory located at HOST cannot be shared");
+    return CUDA_SUCCESS;
 }
+
+static struct chunk *new_chunk(CUmemLocation location, size_t size) {
+    if (!is_host(location)) return sim_new_chunk(location.id, size);
+    CUcontext context = sim_top_context();
+    return sim_new_host_chunk(context ? sim_device_of(context) : 0, size);
+}
+
+/* The device whose work a call on this chunk may wait for. Any may be using a chunk on the host. */
+static int device_behind(const struct chunk *chunk) { return chunk->on_host ? ANY_DEVICE : chunk->device; }
 
 static CUresult find_chunk(CUmemGenericAllocationHandle handle, struct chunk **chunk) {
     *chunk = sim_object(KIND_CHUNK, handle);
@@ -55,6 +75,8 @@ CUresult cuMemAddressReserve(CUdeviceptr *start, size_t size, size_t alignment, 
     REQUIRE_VALUE((alignment & (alignment - 1)) == 0, "the alignment %zu is not a power of two", alignment);
     REQUIRE_VALUE(flags == 0, "flags must be 0");
     if (sim_options.max_reservation && size > sim_options.max_reservation) return CUDA_ERROR_OUT_OF_MEMORY;
+    uint64_t cap = sim_options.address_space;
+    if (cap && (size > cap || sim_stats.reserved > cap - size)) return CUDA_ERROR_OUT_OF_MEMORY;
     struct space *space = malloc(sizeof *space);
     if (!space || !sim_claim_space(space, size, alignment > PAGE ? alignment : PAGE, hint)) {
         free(space);
@@ -63,6 +85,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *start, size_t size, size_t alignment, 
     space->reservation = true;
     sim_stats.reserved += size;
     sim_stats.reservations++;
+    sim_spend(COST_RESERVE);
     *start = space->span.start;
     return CUDA_SUCCESS;
 }
@@ -78,6 +101,7 @@ CUresult cuMemAddressFree(CUdeviceptr start, size_t size) {
     free(space);
     sim_stats.reserved -= size;
     sim_stats.reservations--;
+    sim_spend(COST_ADDRESS_FREE);
     return CUDA_SUCCESS;
 }
 
@@ -88,13 +112,15 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
     TRY(check_properties(properties));
     REQUIRE_VALUE(size && size % PAGE == 0, "the size %zu is not a multiple of the granularity", size);
     REQUIRE_VALUE(flags == 0, "flags must be 0");
-    struct chunk *chunk = sim_new_chunk(properties->location.id, size);
+    if (is_host(properties->location) && sim_options.host_chunks == CUSIM_HOST_REFUSED) return CUDA_ERROR_NOT_PERMITTED;
+    struct chunk *chunk = new_chunk(properties->location, size);
     uintptr_t opened = sim_open(KIND_CHUNK, chunk);
     if (!opened) {
         if (chunk) sim_drop_chunk(chunk);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
     chunk->rdma = properties->allocFlags.gpuDirectRDMACapable;
+    sim_pay_step(STEP_CREATE, size, chunk->on_host, 0);
     *handle = opened;
     return CUDA_SUCCESS;
 }
@@ -104,6 +130,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     TRY(sim_check_unsafe());
     struct chunk *chunk;
     TRY(find_chunk(handle, &chunk));
+    sim_pay_step(STEP_RELEASE, chunk->size, chunk->on_host, 0);
     sim_close(KIND_CHUNK, handle);
     sim_drop_chunk(chunk);
     return CUDA_SUCCESS;
@@ -122,16 +149,41 @@ CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset, CUmemGenericAll
     REQUIRE_VALUE(space && space->reservation && size <= span_end(&space->span) - start,
                   "%zu bytes at %#llx are not within one reservation", size, start);
     REQUIRE_VALUE(!sim_region_in(start, size), "%zu bytes at %#llx are already mapped", size, start);
-    return sim_new_region(REGION_MAPPED, start, size, chunk->device, chunk) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    if (sim_options.not_ready && !sim_is_idle(device_behind(chunk))) return CUDA_ERROR_NOT_READY;
+    if (!sim_new_region(REGION_MAPPED, start, size, chunk->device, chunk)) return CUDA_ERROR_OUT_OF_MEMORY;
+    sim_pay_step(STEP_MAP, size, chunk->on_host, 0);
+    return CUDA_SUCCESS;
 }
 
-/* Does not wait: work still queued on the range is reported when it runs. */
+static bool is_busy_at(CUdeviceptr address) {
+    const struct region *region = sim_region_at(address);
+    return region && region->chunk && !sim_is_idle(device_behind(region->chunk));
+}
+
+/* What a blocking driver does first. It may drop the lock. */
+static void drain_if_blocking(CUdeviceptr address) {
+    if (sim_options.costs != CUSIM_BLOCKING || !is_busy_at(address)) return;
+    sim_stats.waits++;
+    sim_finish_device(device_behind(sim_region_at(address)->chunk));
+}
+
+/* Only a blocking driver waits. Otherwise, work still queued on the range is reported when it runs. */
 CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
     ENTER(cuMemUnmap);
     TRY(sim_check_unsafe());
+    drain_if_blocking(start);
     TRY(check_whole_mappings(start, size));
-    for (struct region *region; (region = sim_region_in(start, size));) sim_drop_region(region);
+    for (uint64_t at = start; at < start + size;) {
+        struct region *region = sim_region_at(at);
+        at = span_end(&region->span);
+        sim_pay_step(STEP_UNMAP, region->span.size, region->chunk->on_host, __builtin_popcount(sim_peers_of(region)));
+        sim_drop_region(region);
+    }
     return CUDA_SUCCESS;
+}
+
+static bool is_for_peer(const struct region *region, const CUmemAccessDesc *grant) {
+    return !region->chunk->on_host && grant->location.id != region->device;
 }
 
 static CUresult check_grant(const struct region *region, const CUmemAccessDesc *grant) {
@@ -139,29 +191,50 @@ static CUresult check_grant(const struct region *region, const CUmemAccessDesc *
     REQUIRE_VALUE(grant->flags == CU_MEM_ACCESS_FLAGS_PROT_NONE || grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READ ||
                       grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
                   "%u is not an access mode", grant->flags);
-    if (grant->location.id != region->device && !sim_options.peers) return CUDA_ERROR_INVALID_DEVICE;
+    REQUIRE_VALUE(region->chunk->on_host || !is_host(grant->location), "the CPU cannot be given a device's memory");
+    if (is_for_peer(region, grant) && !sim_can_be_peers(region->device, grant->location.id))
+        return CUDA_ERROR_INVALID_DEVICE;
     return region->chunk->rdma && sim_options.rdma_fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
 }
 
-static void apply_grant(struct region *region, const CUmemAccessDesc *grant) {
-    unsigned bit = 1u << grant->location.id;
-    region->readers = (region->readers & ~bit) | (grant->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE ? bit : 0);
+static CUresult apply_grant(struct region *region, const CUmemAccessDesc *grant) {
+    unsigned bit = is_host(grant->location) ? CPU_BIT : 1u << grant->location.id;
+    bool could_read = region->readers & bit, can_read = grant->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    if (is_for_peer(region, grant) && can_read && !could_read) TRY(sim_link_peer(region->device, grant->location.id));
+    if (is_for_peer(region, grant) && could_read && !can_read) sim_unlink_peers(region->device, bit);
+    region->readers = (region->readers & ~bit) | (can_read ? bit : 0);
     region->writers = (region->writers & ~bit) | (grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit : 0);
+    return CUDA_SUCCESS;
+}
+
+static bool answers_not_ready(CUdeviceptr address) {
+    if (sim_options.not_ready) return is_busy_at(address);
+    return sim_options.costs == CUSIM_BLOCKING && is_busy_at(address) && sim_not_ready_is_due();
 }
 
 CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc *grants, size_t count) {
     ENTER(cuMemSetAccess);
     TRY(sim_check_unsafe());
     REQUIRE_VALUE(grants && count, "no access is described");
+    if (answers_not_ready(start)) return CUDA_ERROR_NOT_READY;
+    drain_if_blocking(start);
     TRY(check_whole_mappings(start, size));
     struct region *region;
     for (uint64_t at = start; at < start + size; at = span_end(&region->span)) {
         region = sim_region_at(at);
-        for (size_t i = 0; i < count; i++) TRY(check_grant(region, &grants[i]));
+        int peers = 0;
+        for (size_t i = 0; i < count; i++) {
+            TRY(check_grant(region, &grants[i]));
+            peers += is_for_peer(region, &grants[i]);
+        }
+        sim_pay_step(STEP_SET_ACCESS, region->span.size, region->chunk->on_host, peers);
     }
-    for (uint64_t at = start; at < start + size; at = span_end(&region->span)) {
-        region = sim_region_at(at);
-        for (size_t i = 0; i < count; i++) apply_grant(region, &grants[i]);
+    /* Grant by grant, so that one peer too many leaves the earlier ones in force. */
+    for (size_t i = 0; i < count; i++) {
+        for (uint64_t at = start; at < start + size; at = span_end(&region->span)) {
+            region = sim_region_at(at);
+            TRY(apply_grant(region, &grants[i]));
+        }
     }
     return CUDA_SUCCESS;
 }

@@ -18,9 +18,11 @@ struct side {
 struct transfer {
     struct side to, from;
     uint64_t width, height;
-    uint64_t stamp; /* memory with a later id did not exist when this was issued */
+    uint64_t stamp;    /* memory with a later id did not exist when this was issued */
+    uint64_t launched; /* the id drawn when its graph was launched, or 0 outside a graph */
     enum call call;
-    bool fill; /* a memset of `value`; `from` is unused */
+    bool names_direction; /* the caller said which end is the device */
+    bool fill;            /* a memset of `value`; `from` is unused */
     unsigned char value;
     void *staging; /* a copy of a pageable source, owned by the op */
 };
@@ -55,8 +57,9 @@ struct stream {
     struct op *first, *last;
     struct stream *next_pending, **pending_link;
     bool in_callback;
-    uint64_t awaited_legacy, awaited_by_legacy; /* the implicit waits already queued */
-    uint64_t synced, seen_idle;                 /* ids drawn at its last sync, and when it last reported idle */
+    bool changed; /* has work that the context's summary lacks; such streams lead the pending list */
+    uint64_t awaited_legacy, awaited_by_legacy, awaited_gate; /* the implicit waits already queued */
+    uint64_t synced, seen_idle; /* ids drawn at its last sync, and when it last reported idle */
     struct capture *capture;
     struct stream *next_member;
     size_t tip; /* its latest node in the capture */
@@ -96,10 +99,18 @@ void sim_drop_stream(struct stream *stream);
 /* Queues a copy of `op`, or a kernel if it is NULL, or adds it to the stream's capture. */
 CUresult sim_submit(struct stream *stream, const struct op *op);
 CUresult sim_queue_wait(struct stream *stream, struct stream *other, uint64_t number);
-/* Queues the implicit waits between the legacy stream and blocking streams. */
+/* Queues the implicit waits between the legacy stream and blocking streams, and those of cuCtxWaitEvent. */
 CUresult sim_order(struct stream *stream);
 void sim_finish(struct stream *stream, uint64_t number);
 void sim_finish_context(CUcontext context);
+/* Makes the context's summary stream wait for all the work queued in the context so far. */
+CUresult sim_summarise(CUcontext context);
+/* Whether the stream's work up to `number` is finished, or is only waits for work that is. Runs no work. */
+bool sim_has_finished(struct stream *stream, uint64_t number);
+enum { ANY_DEVICE = -1 };
+/* These two cover every context on the device. */
+void sim_finish_device(int device);
+bool sim_is_idle(int device);
 /* Runs all work that is not behind another thread's callback. */
 void sim_run_ready(void);
 
@@ -144,7 +155,9 @@ extern bool sim_kernels_launched;
 /* Launches a kernel that belongs to no module. */
 CUresult sim_launch(CUstream stream);
 void sim_run_transfer(const struct transfer *transfer);
+/* The runtime's copies. `kind` is a cudaMemcpyKind. */
+CUresult sim_copy(void *to, const void *from, size_t size, int kind, CUstream stream, bool async);
 CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
-                     CUstream stream, bool async);
+                     int kind, CUstream stream, bool async);
 
 #endif

@@ -2,9 +2,10 @@
 
 import ctypes
 import itertools
+import math
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from cupool._util.errors import DriverError
@@ -12,6 +13,11 @@ from cupool._util.sizes import parse_bytes
 from cupool.sim import _library
 
 StreamMode = Literal["lazy", "eager", "busy"]
+Costs = Literal["optimistic", "typical", "slow", "blocking"]
+HostChunks = Literal["work", "refused", "bad_kinds", "bad_seams"]
+
+# Each in the order of its enum in control.h.
+_CHOICES = {"streams": get_args(StreamMode), "costs": (None, *get_args(Costs)), "host_chunks": get_args(HostChunks)}
 
 
 class _Options(TypedDict, total=False):
@@ -23,6 +29,13 @@ class _Options(TypedDict, total=False):
     streams: StreamMode
     rdma_fails: bool
     max_reservation: int | str | None
+    address_space: int | str | None
+    driver_version: int
+    costs: Costs | None
+    not_ready: bool
+    not_peers: Iterable[tuple[int, int]]
+    host_capacity: int | str | None
+    host_chunks: HostChunks
 
 
 _starting = threading.Lock()
@@ -40,6 +53,13 @@ def enable(
     *,
     rdma_fails: bool = False,
     max_reservation: int | str | None = None,
+    address_space: int | str | None = None,
+    driver_version: int = 13000,
+    costs: Costs | None = None,
+    not_ready: bool = False,
+    not_peers: Iterable[tuple[int, int]] = (),
+    host_capacity: int | str | None = None,
+    host_chunks: HostChunks = "work",
 ) -> None:
     """Make the simulator this process's CUDA driver, for good. A later call sets every option again.
 
@@ -53,6 +73,14 @@ def enable(
             and events also look unfinished when nothing was queued.
         rdma_fails: Whether `cuMemSetAccess` fails on memory created with the RDMA flag, as it can on WSL.
         max_reservation: The largest address range that can be reserved.
+        address_space: The most that all reserved ranges may take together.
+        driver_version: The CUDA version to report, such as 12020 for 12.2. Newer calls are not supported.
+        costs: The profile by which calls cost virtual time, or None for free calls. See `driver_seconds`.
+        not_ready: Whether `cuMemMap` and `cuMemSetAccess` answer NOT_READY while work is queued, as they can on WSL.
+        not_peers: Pairs of devices that cannot access each other, although the rest can.
+        host_capacity: The most that chunks located on the host may take.
+        host_chunks: "refused" makes creating such a chunk fail. With "bad_kinds", a copy that names its direction gives
+            wrong bytes to and from one. With "bad_seams", so does a copy that runs from the device's chunks into them.
     """
     global _loaded
     fields = _encode(
@@ -65,6 +93,13 @@ def enable(
             streams=streams,
             rdma_fails=rdma_fails,
             max_reservation=max_reservation,
+            address_space=address_space,
+            driver_version=driver_version,
+            costs=costs,
+            not_ready=not_ready,
+            not_peers=not_peers,
+            host_capacity=host_capacity,
+            host_chunks=host_chunks,
         )
     )
     with _starting:
@@ -114,6 +149,28 @@ def calls() -> Counter[str]:
 def waits() -> int:
     """How many calls since the last reset would have blocked the host until the GPU caught up."""
     return int(_stats().waits)
+
+
+def driver_seconds() -> float:
+    """The virtual time that driver calls have cost since the last reset. It is 0 unless the option `costs` is set."""
+    return int(_stats().driver_nanoseconds) / 1e9
+
+
+def advance(seconds: float) -> None:
+    """Move the virtual clock on, for time that the program would spend outside the driver. Nothing sleeps."""
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be finite, and 0 or more, not {seconds!r}")
+    _driver().cusim_advance(round(seconds * 1e9))
+
+
+def copied_bytes() -> int:
+    """The bytes that copies have moved since the last reset."""
+    return int(_stats().copied)
+
+
+def host_bytes() -> int:
+    """The memory of chunks that `cuMemCreate` located on the host. `held_bytes` leaves it out."""
+    return int(_stats().host)
 
 
 def held_bytes(device: int = 0) -> int:
@@ -201,25 +258,41 @@ def _device(device: int) -> int:
     return device
 
 
-def _encode(options: _Options) -> dict[str, int]:
+def _encode(options: _Options) -> dict[str, Any]:
     """Check the options, and give them the values of `struct cusim_options`."""
-    fields = {}
-    value: Any
-    for name, value in options.items():
-        if name in ("peers", "vmm", "data", "rdma_fails"):
-            fields[name] = int(bool(value))
-        elif name == "max_reservation" and value is None:
-            fields[name] = 0
-        elif name in ("capacity", "max_reservation"):
-            fields[name] = parse_bytes(value, name)
-        elif name == "devices":
-            if not isinstance(value, int) or not 0 <= value <= _library.MAX_DEVICES:
-                raise ValueError(f"devices must be from 0 to {_library.MAX_DEVICES}, not {value!r}")
-            fields[name] = value
-        elif name == "streams":
-            if value not in get_args(StreamMode):
-                raise ValueError(f"streams must be 'lazy', 'eager' or 'busy', not {value!r}")
-            fields[name] = get_args(StreamMode).index(value)
-        else:
-            raise TypeError(f"{name!r} is not an option; the options are {', '.join(_Options.__annotations__)}")
-    return fields
+    return {name: _encode_one(name, value) for name, value in options.items()}
+
+
+def _encode_one(name: str, value: Any) -> Any:
+    if name in ("peers", "vmm", "data", "rdma_fails", "not_ready"):
+        return int(bool(value))
+    if name == "capacity":
+        return parse_bytes(value, name)
+    if name in ("max_reservation", "address_space", "host_capacity"):
+        # To the driver 0 means no cap, and a cap of one byte allows nothing.
+        return 0 if value is None else max(parse_bytes(value, name), 0 if name == "max_reservation" else 1)
+    if name == "devices":
+        if not isinstance(value, int) or not 0 <= value <= _library.MAX_DEVICES:
+            raise ValueError(f"devices must be from 0 to {_library.MAX_DEVICES}, not {value!r}")
+        return value
+    if name == "driver_version":
+        if not isinstance(value, int) or not 2020 <= value < 100_000:
+            raise ValueError(f"driver_version must be a number such as 12020, for CUDA 12.2, not {value!r}")
+        return value
+    if name == "not_peers":
+        return _encode_pairs(value)
+    if name in _CHOICES:
+        *most, last = _CHOICES[name]
+        if value not in _CHOICES[name]:
+            raise ValueError(f"{name} must be {', '.join(map(repr, most))} or {last!r}, not {value!r}")
+        return _CHOICES[name].index(value)
+    raise TypeError(f"{name!r} is not an option; the options are {', '.join(_Options.__annotations__)}")
+
+
+def _encode_pairs(pairs: Iterable[tuple[int, int]]) -> Any:
+    masks = _library.DeviceMasks()
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError(f"not_peers must hold pairs of devices, such as [(0, 3)], not {pair!r}")
+        masks[_device(pair[0])] |= 1 << _device(pair[1])
+    return masks

@@ -2,21 +2,23 @@
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
 from cupool._util.errors import DriverError
 
 MAX_DEVICES = 16
 OBJECTS = ("streams", "events", "handles", "mappings", "allocations", "reservations", "graphs", "user_objects")
+DeviceMasks = c_uint * MAX_DEVICES
 ReadObserver = ctypes.CFUNCTYPE(None, c_size_t)
 
 
 class Options(ctypes.Structure):
     _fields_ = (
-        ("capacity", c_uint64),
-        ("max_reservation", c_uint64),
+        *((name, c_uint64) for name in ("capacity", "max_reservation", "address_space", "host_capacity")),
         *((name, c_int) for name in ("devices", "peers", "vmm", "data", "streams", "rdma_fails")),
+        *((name, c_int) for name in ("driver_version", "costs", "not_ready", "host_chunks")),
+        ("not_peers", DeviceMasks),
     )
 
 
@@ -24,7 +26,8 @@ class Stats(ctypes.Structure):
     _fields_ = (
         ("held", c_uint64 * MAX_DEVICES),
         ("peak", c_uint64 * MAX_DEVICES),
-        *((name, c_uint64) for name in ("pinned", "reserved", "waits", "active_contexts", *OBJECTS)),
+        *((name, c_uint64) for name in ("pinned", "reserved", "waits", "host", "host_peak")),
+        *((name, c_uint64) for name in ("copied", "driver_nanoseconds", "active_contexts", *OBJECTS)),
     )
 
 
@@ -37,6 +40,8 @@ def load() -> ctypes.CDLL:
         ("configure", c_int, POINTER(Options)),
         ("get_stats", None, POINTER(Stats)),
         ("drain_stream", c_int, c_void_p),
+        ("clock", c_uint64),
+        ("advance", None, c_uint64),
         ("call_name", c_char_p, c_int),
         ("call_count", c_uint64, c_int),
         ("fail", c_int, c_char_p, c_uint64, c_int, c_int),

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from cupool._alloc.base import Stats
 from cupool._alloc.capi import include_path, library_path
 from cupool._alloc.host import HostPool, PinnedMemoryPool, host_pool
-from cupool._alloc.install import install, ipc_memory, uninstall
+from cupool._alloc.ipc import ipc_memory
 from cupool._alloc.pool import DevicePool, MemoryPool
 from cupool._util.errors import CupoolError, DriverError
+from cupool.integrations._install import install, uninstall
 
 if TYPE_CHECKING:
     from cupool.trace import record
@@ -38,7 +39,7 @@ def __getattr__(name: str) -> Any:
     """The heavier parts load on first use."""
     if name == "record":
         return importlib.import_module("cupool.trace").record
-    if name in ("integrations", "plan", "sim", "trace"):
+    if name in ("plan", "sim", "trace"):
         return importlib.import_module(f"cupool.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("cupool")

@@ -52,7 +52,7 @@ static void dealloc(PyObject *self) {
 
 /* Python raises the error, or returns if the call is worth repeating. */
 static bool recover(Allocator *self, cp_status status, size_t size, int device, int attempt) {
-    PyObject *result = PyObject_CallMethod((PyObject *)self, "_failed", "iyKii", (int)status, cp_error(),
+    PyObject *result = PyObject_CallMethod((PyObject *)self, CP_PY_FAILED, "iyKii", (int)status, cp_error(),
                                            (unsigned long long)size, device, attempt);
     Py_XDECREF(result);
     return result != NULL;
@@ -63,7 +63,7 @@ static bool take_slowly(Block *block, size_t size, cp_stream *stream, uint32_t s
     Allocator *self = block->allocator;
     if (!cp_stream_prepare(stream)) return false;
     if (cp_open_captures) {
-        PyObject *result = PyObject_CallMethod((PyObject *)self, "_end_abandoned_captures", NULL);
+        PyObject *result = PyObject_CallMethod((PyObject *)self, CP_PY_END_ABANDONED_CAPTURES, NULL);
         if (!result) return false;
         Py_DECREF(result);
     }
@@ -134,7 +134,7 @@ static PyObject *malloc_method(PyObject *object, PyObject *const *arguments, Py_
             PyErr_Clear(); /* Python knows better what to say, as after a fork */
         }
     }
-    return PyObject_CallMethod(object, "_malloc", "(O)", arguments[0]);
+    return PyObject_CallMethod(object, CP_PY_MALLOC, "(O)", arguments[0]);
 }
 
 /* For Python */

@@ -19,8 +19,7 @@ Block *cp_block_new(Allocator *allocator, int device) {
 /* A stream that CuPy cannot name might be any stream. */
 static void or_unseen(bool known, cp_stream *stream) {
     if (known) return;
-    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt(); /* it is raised again after the free */
-    PyErr_Clear();
+    if (!cp_interrupt_catch()) PyErr_Clear();
     stream->unseen = true;
 }
 
@@ -46,9 +45,10 @@ static void give_back(Block *block, cp_span *span) {
 }
 
 static void tell_hooks(Block *block, const char *method, intptr_t address) {
-    PyObject *result = PyObject_CallMethod((PyObject *)block->allocator, "_tell_hooks", "sinnn", method, block->device,
-                                           (Py_ssize_t)block->size, (Py_ssize_t)address, (Py_ssize_t)block);
-    if (!result) PyErr_WriteUnraisable(NULL);
+    PyObject *result =
+        PyObject_CallMethod((PyObject *)block->allocator, CP_PY_TELL_HOOKS, "sinnn", method, block->device,
+                            (Py_ssize_t)block->size, (Py_ssize_t)address, (Py_ssize_t)block);
+    if (!result && !cp_interrupt_catch()) PyErr_WriteUnraisable(NULL);
     Py_XDECREF(result);
 }
 
@@ -63,9 +63,15 @@ static void release(Block *block) {
     PyObject *type = NULL, *value, *traceback;
     if (PyErr_Occurred()) PyErr_Fetch(&type, &value, &traceback);
     bool hooked = cp_cupy.hooks && !block->allocator->host;
-    if (hooked) tell_hooks(block, "free_preprocess", address);
+    if (hooked) {
+        cp_interrupts_defer();
+        tell_hooks(block, "free_preprocess", address);
+    }
     give_back(block, span);
-    if (hooked) tell_hooks(block, "free_postprocess", address);
+    if (hooked) {
+        tell_hooks(block, "free_postprocess", address);
+        cp_interrupts_resume();
+    }
     if (type) PyErr_Restore(type, value, traceback);
 }
 
@@ -85,7 +91,7 @@ static PyObject *free_now(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 /* What depends on the backend is answered by the pool, in Python. */
 static PyObject *ask_pool(PyObject *self, void *name) {
-    return PyObject_CallMethod((PyObject *)((Block *)self)->allocator, "_block_attribute", "Os", self, name);
+    return PyObject_CallMethod((PyObject *)((Block *)self)->allocator, CP_PY_BLOCK_ATTRIBUTE, "Os", self, name);
 }
 
 static PyObject *address_of(PyObject *self) { return PyLong_FromSsize_t(((Block *)self)->ptr); }
@@ -107,6 +113,7 @@ static PyMemberDef members[] = {
     {NULL, 0, 0, 0, NULL},
 };
 static PyGetSetDef attributes[] = {
+    {"__class__", ask_pool, NULL, NULL, "__class__"},
     {"identity", ask_pool, NULL, NULL, "identity"},
     {"prefetch", ask_pool, NULL, NULL, "prefetch"},
     {"advise", ask_pool, NULL, NULL, "advise"},

@@ -43,7 +43,13 @@ bool cp_stream_prepare(cp_stream *stream) {
 }
 
 void cp_release_keepers(cp_pool *pool) {
-    for (PyObject *keeper; (keeper = cp_pool_next_keeper(pool));) Py_DECREF(keeper);
+    for (;;) {
+        PyObject *keeper = cp_pool_next_keeper(pool);
+        if (!keeper) return;
+        cp_interrupts_defer(); /* the stream's finalizers may run now */
+        Py_DECREF(keeper);
+        cp_interrupts_resume();
+    }
 }
 
 static void replace(PyObject **slot, PyObject *value) {
@@ -112,17 +118,29 @@ PyMethodDef cp_cupy_functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
+static bool add_type(PyObject *module, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    bool added = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
+    Py_XDECREF(type);
+    return added;
+}
+
+static bool publish(PyObject *module) {
+    cp_cupy.ptr_name = PyUnicode_InternFromString("ptr");
+    if (!cp_cupy.ptr_name) return false;
+    cp_cupy.no_arguments = PyTuple_New(0);
+    if (!cp_cupy.no_arguments) return false;
+    cp_plain_block_type = (PyTypeObject *)PyType_FromSpec(&cp_block_spec);
+    if (!cp_plain_block_type) return false;
+    if (!add_type(module, &cp_allocator_spec) || !add_type(module, &cp_finalizer_spec)) return false;
+    return PyModule_AddFunctions(module, cp_cupy_functions) == 0;
+}
+
 /* cffi lets go of the GIL around every call, so this takes it back. The caller finds out what is missing. */
 void cp_hook_publish(void) {
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *module = PyImport_ImportModule("cupool._core"), *allocator = NULL;
-    if (!module || !(cp_cupy.ptr_name = PyUnicode_InternFromString("ptr")) ||
-        !(cp_cupy.no_arguments = PyTuple_New(0)) ||
-        !(cp_plain_block_type = (PyTypeObject *)PyType_FromSpec(&cp_block_spec)) ||
-        !(allocator = PyType_FromSpec(&cp_allocator_spec)) || PyModule_AddObjectRef(module, "Allocator", allocator) ||
-        PyModule_AddFunctions(module, cp_cupy_functions))
-        PyErr_WriteUnraisable(module);
-    Py_XDECREF(allocator);
+    PyObject *module = PyImport_ImportModule("cupool._core");
+    if (!module || !publish(module)) PyErr_WriteUnraisable(module);
     Py_XDECREF(module);
     PyGILState_Release(gil);
 }

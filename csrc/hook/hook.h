@@ -9,6 +9,13 @@
 
 #include "../core/registry.h"
 
+/* The methods that the allocator's Python subclass provides. cupool/_alloc/callbacks.py gives their types. */
+#define CP_PY_MALLOC "_malloc"
+#define CP_PY_FAILED "_failed"
+#define CP_PY_END_ABANDONED_CAPTURES "_end_abandoned_captures"
+#define CP_PY_TELL_HOOKS "_tell_hooks"
+#define CP_PY_BLOCK_ATTRIBUTE "_block_attribute"
+
 /* The base of MemoryPool and of the host pools. */
 typedef struct {
     PyObject_HEAD
@@ -46,7 +53,7 @@ typedef struct {
 
 extern cp_cupy_table cp_cupy;
 extern PyTypeObject *cp_plain_block_type;
-extern PyType_Spec cp_allocator_spec, cp_block_spec;
+extern PyType_Spec cp_allocator_spec, cp_block_spec, cp_finalizer_spec;
 extern PyMethodDef cp_cupy_functions[];
 
 /* CuPy's current device. That is device 0 in a thread that has no context yet, or -1 if device 0 has none either. */
@@ -61,5 +68,11 @@ Block *cp_block_new(Allocator *allocator, int device);
 void cp_release_keepers(cp_pool *pool);
 /* Closes the dropped pools that a graph or a capture kept open. */
 PyObject *cp_close_orphans(PyObject *module, PyObject *unused);
+
+/* Put these around Python code whose exceptions go nowhere. A Ctrl-C that is waiting is raised after the second. */
+void cp_interrupts_defer(void);
+void cp_interrupts_resume(void);
+/* If the exception that is set is a KeyboardInterrupt or a SystemExit, clears it, to be raised again later. */
+bool cp_interrupt_catch(void);
 
 #endif

@@ -1,19 +1,20 @@
 """What device pools and host pools share: counters, limits, trimming and the way out of a failed allocation."""
 
 import gc
-import operator
-import weakref
+import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from cupool._alloc.options import Options, Size
-from cupool._cupy import binding, watch
+from cupool._cupy import binding, classes, watch
+from cupool._cupy.interrupts import WeakRegistry
 from cupool._native import check, core, error_for, ffi, lib, text
 from cupool._util.sizes import MAX_BYTES, parse_bytes
 
 if TYPE_CHECKING:
+    from cupool._alloc.callbacks import Callbacks
 
-    class _CoreAllocator:
+    class _CoreAllocator(Callbacks):
         _direct: bool
 
         def malloc(self, size: int) -> Any: ...
@@ -119,14 +120,15 @@ class Pool:
             size = parse_bytes(size)
         elif size is not None and size < 0:
             raise ValueError(f"memory limit size out of range: {size} is negative")
-        limit = int(size or 0)
-        lib.cp_pool_set_limit(self._handle(), limit)
-        if 0 < limit < self.total_bytes():
+        allocator, device = self._where()
+        allocator._set_limit(self._handle(), device, int(size or 0))
+        if 0 < self._counters().limit < self.total_bytes():
             self._trim()
 
     def get_limit(self) -> int:
         """The limit in bytes, or 0 if there is none."""
-        return int(self._counters().limit)
+        allocator, device = self._where()
+        return allocator._limits.get(device, int(self._counters().limit))
 
     def stats(self) -> Stats:
         """The counters. This walks the heap; in a tight loop, use `used_bytes` and `total_bytes`."""
@@ -157,7 +159,22 @@ class Pool:
 
 
 class Allocator(_CoreAllocator, Pool):
-    """Owns the core's pools: one for each device, or one for host memory. The core calls the private methods."""
+    """Owns the core's pools: one for each device, or one for host memory. C calls the methods of `Callbacks`."""
+
+    _cupy_class: ClassVar[tuple[str, str] | None] = None  # the module and name of the class that this is a drop-in for
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        """cupool gets its memory from the driver. So a pool over the user's own allocator has to be one of CuPy's."""
+        given = [*arguments, *options.values()]
+        allocator = arguments[0] if arguments else options.get("allocator")
+        if cls._cupy_class is None or not cls._is_custom(allocator) or not cls.__module__.startswith("cupool."):
+            return super().__new__(cls)
+        if len(given) > 1:
+            raise ValueError(f"a pool over a custom allocator takes no other option, and {allocator!r} is one")
+        name = cls._cupy_class[1]
+        message = f"cupool cannot pool the memory of {allocator!r}, so this pool is a cupy.cuda.{name}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return getattr(binding.module().cuda, name)(allocator)
 
     def __init__(self, options: Options) -> None:
         cache_limit = 2**64 - 1 if options.cache_limit is None else options.cache_limit
@@ -165,7 +182,20 @@ class Allocator(_CoreAllocator, Pool):
         registry = self._open(backend, options.limit, options.limit_fraction, cache_limit, options.slack)
         self._registry = ffi.cast("cp_registry *", registry)
         self._options = options
-        _allocators[id(self)] = self
+        self._limits: dict[int, int] = {}  # by device, as the user gave them. The core's may be lower.
+        _allocators.add(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return classes.passing_for(type(self), *self._cupy_class) if self._cupy_class else type(self)
+
+    @classmethod
+    def _is_custom(cls, allocator: object) -> bool:
+        """Whether it is an allocator function, other than those of CuPy's that a backend is equal to."""
+        ours = cls._cupy_class is not None and getattr(allocator, "__module__", None) == cls._cupy_class[0]
+        return callable(allocator) and not (
+            ours and getattr(allocator, "__name__", "") in ("_malloc", "malloc_managed")
+        )
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} holds this process's memory, and cannot be copied or pickled")
@@ -189,10 +219,13 @@ class Allocator(_CoreAllocator, Pool):
         gc.collect()
         watch.end_abandoned_captures()
 
-    _end_abandoned_captures = staticmethod(watch.end_abandoned_captures)
+    def _set_limit(self, pool: Any, device: int, limit: int) -> None:
+        lib.cp_pool_set_limit(pool, limit)
+
+    def _end_abandoned_captures(self) -> None:
+        watch.end_abandoned_captures()
 
     def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> None:
-        """Raise the error, or return if the allocation is worth another try."""
         self._let_go_of_streams()
         pool = lib.cp_registry_find(self._registry, device)
         if status != lib.CP_NO_MEMORY or not pool:
@@ -201,24 +234,25 @@ class Allocator(_CoreAllocator, Pool):
         lib.cp_pool_counters(pool, counters)
         lib.cp_pool_survey(pool, survey)
         most = MAX_BYTES >> 8 if counters.backend == lib.CP_MANAGED else survey.device_total_bytes or MAX_BYTES
-        if attempt or size > min(most, counters.limit or most):
+        limit = self._limits.get(device, counters.limit)
+        if attempt or size > min(most, limit or most):
             raise self._out_of_memory(size, device)
         self._make_room(device)
 
 
-_allocators: "weakref.WeakValueDictionary[int, Allocator]" = weakref.WeakValueDictionary()
+_allocators: WeakRegistry[Allocator] = WeakRegistry()
 
 
 def allocators() -> list[Allocator]:
     """Every pool object that is alive."""
-    return [allocator for reference in _allocators.valuerefs() if (allocator := reference()) is not None]
+    return _allocators.alive()
 
 
 def checked_size(size: Any) -> int:
-    """Accept what CuPy's `size_t` arguments accept."""
-    if not hasattr(size, "__index__"):
-        raise TypeError(f"a size must be a whole number of bytes, not {size!r}")
-    count = operator.index(size)
+    """Accept what CuPy's `size_t` arguments accept: any real number, whose fraction is dropped."""
+    if not hasattr(size, "__index__") and not hasattr(size, "__int__"):
+        raise TypeError(f"a size must be a number of bytes, not {size!r}")
+    count = int(size)
     if not 0 <= count < 2**64:
         raise OverflowError(f"a size must be from 0 to 2**64 - 1 bytes, not {count}")
     return count

@@ -12,6 +12,7 @@ from typing import Any
 
 from cupool._alloc.base import Allocator
 from cupool._cupy import binding, watch
+from cupool._cupy.interrupts import finalizer
 from cupool._native import lib
 
 GUARD_BYTES = 512
@@ -64,6 +65,7 @@ def _guarded_type() -> Any:
             finally:
                 super().free()
 
+        @finalizer
         def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
             if not finalizing():
                 self.free()

@@ -28,7 +28,12 @@ class _HostMemory(Allocator):
         return self._take(size, 0)
 
     def _block_attribute(self, block: Any, name: str) -> Any:
+        if name == "__class__":
+            return type(block)
         raise AttributeError(f"a block of host memory has no {name}")
+
+    def _tell_hooks(self, method: str, device: int, size: int, address: int, name: int) -> None:
+        """MemoryHooks hear only of device memory, as with CuPy's pools."""
 
     def _locate(self, array_or_pointer: Any) -> tuple[object, int, int]:
         owner = array_or_pointer
@@ -81,11 +86,18 @@ class PinnedMemoryPool(_HostMemory):
     """A drop-in for `cupy.cuda.PinnedMemoryPool` that splits and merges, counts bytes and takes a limit.
 
     Args:
+        allocator: As for CuPy's pool. With a function of your own, you get CuPy's pool and a warning.
         limit: The most bytes pinned: `2**30`, "8GiB", or "25%" of the machine's memory.
         cache_limit: The most idle bytes kept, enforced on a miss or a trim. None for no cap.
     """
 
-    def __init__(self, *, limit: Size | None = None, cache_limit: Size | None = _IDLE_BYTES) -> None:
+    _cupy_class = "cupy.cuda.pinned_memory", "PinnedMemoryPool"
+
+    def __init__(
+        self, allocator: Any = None, *, limit: Size | None = None, cache_limit: Size | None = _IDLE_BYTES
+    ) -> None:
+        if allocator is not None and (self._is_custom(allocator) or not callable(allocator)):
+            raise TypeError(f"allocator must be None or CuPy's own, not {allocator!r}. Give a limit as limit=")
         super().__init__(host_options("pinned", limit, cache_limit))
 
     def _malloc(self, size: Any) -> Any:

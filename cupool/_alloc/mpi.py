@@ -1,12 +1,21 @@
 """Warns when virtual memory meets a library that shares memory by legacy IPC."""
 
 import contextlib
+import dataclasses
 import sys
 import warnings
 from pathlib import Path
 
+from cupool._alloc.options import Options
+
 _MODULES = {"mpi4py": "mpi4py", "ucp": "UCX", "ucxx": "UCX"}
 _warned = False
+
+
+def choose_backend(options: Options) -> Options:
+    if options.backend == "auto" and _loaded():
+        return dataclasses.replace(options, backend="malloc")
+    return options
 
 
 def warn_once() -> None:

@@ -4,23 +4,25 @@ import functools
 import operator
 import sys
 import warnings
-import weakref
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc import mpi
+from cupool._alloc import mpi, shortage
 from cupool._alloc.base import Allocator, Pool, allocators, checked_size, pointer_of, stream_handle
 from cupool._alloc.options import DEFAULT_SLACK, Size, device_options
-from cupool._cupy import binding, watch
-from cupool._native import ffi, lib
+from cupool._alloc.predecessors import Predecessors
+from cupool._cupy import binding, classes, watch
+from cupool._cupy.interrupts import WeakRegistry
+from cupool._native import active_devices, ffi, lib
 
 if TYPE_CHECKING:
     from cupool._alloc.snapshot import Snapshot
 
-replaced: list[Any] = []  # CuPy's default pool while ours stands in for it. Older arrays still go back there.
-
 
 class _DeviceMethods(Pool):
     """The methods that host pools lack."""
+
+    def _where(self) -> tuple["MemoryPool", int]:
+        raise NotImplementedError
 
     def free_all_blocks(self, stream: Any = None) -> None:
         """Return the idle memory to the device; with `stream`, what other streams have cached stays.
@@ -28,9 +30,9 @@ class _DeviceMethods(Pool):
         This waits for the GPU, and does nothing while a stream is capturing.
         """
         self._trim(None if stream is None else stream_handle(stream))
-        allocator, device = self._where()
-        if stream is None and replaced and allocator is binding.module().get_default_memory_pool():
-            _trim_cupys_pool(device)  # the user has no other way to reach it
+        if stream is None:
+            allocator, device = self._where()
+            allocator._trim_predecessors(device)  # the user has no other way to reach them
 
     def free_all_free(self) -> None:
         """CuPy's old name for `free_all_blocks`."""
@@ -42,7 +44,7 @@ class _DeviceMethods(Pool):
         from cupool._alloc.snapshot import take
 
         allocator, device = self._where()
-        return take(allocator.device(device))  # type: ignore[attr-defined]
+        return take(allocator.device(device))
 
 
 class MemoryPool(Allocator, _DeviceMethods):
@@ -53,8 +55,10 @@ class MemoryPool(Allocator, _DeviceMethods):
         limit: The most bytes held per device: `2**30`, "8GiB" or "80%".
         cache_limit: The most idle bytes kept per device. A free that passes it trims the pool.
         slack: How far bytes held may exceed the peak of live bytes before idle chunks are moved.
-        allocator: CuPy's name for the first argument.
+        allocator: CuPy's name for the first argument. With a function of your own, you get CuPy's pool and a warning.
     """
+
+    _cupy_class = "cupy.cuda.memory", "MemoryPool"
 
     def __init__(
         self,
@@ -67,8 +71,10 @@ class MemoryPool(Allocator, _DeviceMethods):
     ) -> None:
         if allocator is not None and backend != "auto":
             raise ValueError("give backend or allocator, not both")
-        super().__init__(device_options(allocator or backend, limit, cache_limit, slack))
-        self._devices: weakref.WeakValueDictionary[int, DevicePool] = weakref.WeakValueDictionary()
+        options = device_options(allocator or backend, limit, cache_limit, slack)
+        super().__init__(mpi.choose_backend(options))
+        self._devices: WeakRegistry[DevicePool] = WeakRegistry()
+        self._predecessors = Predecessors()
         self._used = False
         if "cupy.cuda.stream" in sys.modules:
             watch.start(binding.module())
@@ -81,11 +87,14 @@ class MemoryPool(Allocator, _DeviceMethods):
         id = operator.index(getattr(id, "id", id))
         if not -(2**31) <= id < 2**31:
             raise ValueError(f"there is no device {id}")
-        pool = self._devices.setdefault(id, DevicePool(self, id))
+        pool = next((pool for pool in self._devices.alive() if pool.id == id), None)
+        if pool is None:
+            pool = DevicePool(self, id)
+            self._devices.add(pool)
         pool._handle()
         return pool
 
-    def _where(self) -> tuple[Allocator, int]:
+    def _where(self) -> tuple["MemoryPool", int]:
         return self, binding.current_device()
 
     def _malloc(self, size: Any, device: int | None = None) -> Any:
@@ -151,6 +160,8 @@ class MemoryPool(Allocator, _DeviceMethods):
 
     def _block_attribute(self, block: Any, name: str) -> Any:
         managed = self._options.backend == "managed"
+        if name == "__class__":
+            return classes.passing_for(type(block), "cupy.cuda.memory", "ManagedMemory") if managed else type(block)
         if name == "identity":
             return "ManagedMemory" if managed else "Memory"
         if not managed:
@@ -168,11 +179,43 @@ class MemoryPool(Allocator, _DeviceMethods):
         return getattr(memory, "_block", memory), memory.ptr, memory.device_id
 
     def _make_room(self, device: int) -> None:
+        shortage.release_reserves(device)
         super()._make_room(device)
         for other in allocators():
             if other is not self and isinstance(other, MemoryPool) and device in other._handles():
                 lib.cp_pool_trim(other._handles()[device], ffi.NULL)
-        _trim_cupys_pool(device)
+        if binding.loaded() and device == binding.current_device():
+            default = binding.module().get_default_memory_pool()
+            if binding.is_cupys_pool(default):
+                binding.trim(default, device)
+        self._trim_predecessors(device)
+
+    def _succeed(self, predecessors: Predecessors) -> None:
+        """From now on, the limit also counts what these pools hold."""
+        self._predecessors = predecessors
+        limited = self._options.limit or self._options.limit_fraction
+        for device in active_devices():
+            if device in self._handles() or (limited and predecessors.held_bytes(device)):
+                self._renew_limit(device)
+
+    def _trim_predecessors(self, device: int) -> None:
+        for earlier in self._predecessors.ours.alive():
+            if device in earlier._handles():
+                lib.cp_pool_trim(earlier._handles()[device], ffi.NULL)
+        for theirs in self._predecessors.cupys:
+            binding.trim(theirs, device)
+        if self._limits.get(device):
+            self._renew_limit(device)
+
+    def _renew_limit(self, device: int) -> None:
+        pool = self.device(device)
+        self._set_limit(pool._handle(), device, pool.get_limit())
+
+    def _set_limit(self, pool: Any, device: int, limit: int) -> None:
+        """The core gets the part of the limit that the predecessors leave. That grows as their arrays die."""
+        self._limits[device] = limit
+        share = max(1, limit - self._predecessors.held_bytes(device)) if limit else 0
+        lib.cp_pool_set_limit(pool, share)
 
     def _out_of_memory(self, size: int, device: int) -> Exception:
         from cupool._alloc.oom import out_of_memory
@@ -191,21 +234,12 @@ class DevicePool(_DeviceMethods):
     def __repr__(self) -> str:
         return f"<cupool.DevicePool {self.name}>"
 
-    def _where(self) -> tuple[Allocator, int]:
+    def _where(self) -> tuple[MemoryPool, int]:
         return self._pool, self.id
 
     def malloc(self, size: int) -> Any:
         """Allocate `size` bytes on this device, for its current stream."""
         return self._pool._malloc(size, self.id)
-
-
-def _trim_cupys_pool(device: int) -> None:
-    if not binding.loaded() or device != binding.current_device():
-        return
-    cupy = binding.module()
-    theirs = replaced[0] if replaced else cupy.get_default_memory_pool()
-    if isinstance(theirs, cupy.cuda.MemoryPool):
-        binding.trim(theirs, device)
 
 
 def _prefetch(block: Any, stream: Any, *, device_id: int | None = None) -> None:

@@ -67,11 +67,20 @@ def current_device() -> int:
     return int(module().cuda.runtime.getDevice())
 
 
-def trim(pool: Any, device: int) -> None:
-    """Trim one of CuPy's own pools, which would spoil a capture."""
+def on_device(device: int) -> contextlib.AbstractContextManager[object]:
     cuda = module().cuda
-    with cuda.Device(device) if device != cuda.runtime.getDevice() else contextlib.nullcontext():
-        if not watch.capturing(cuda.get_current_stream()):
+    return contextlib.nullcontext() if device == cuda.runtime.getDevice() else cuda.Device(device)
+
+
+def is_cupys_pool(pool: object) -> bool:
+    """cupool's pools pass `isinstance` too, so this goes by the type."""
+    return issubclass(type(pool), module().cuda.MemoryPool)
+
+
+def trim(pool: Any, device: int) -> None:
+    """Trim one of CuPy's own pools, unless that would spoil a capture."""
+    with on_device(device):
+        if not watch.capturing(module().cuda.get_current_stream()):
             pool.free_all_blocks()
 
 
@@ -141,6 +150,11 @@ def wrapper_type() -> Any:
         def __init__(self, block: Any) -> None:
             self._block = block
             self.ptr, self.size, self.device_id = block.ptr, block.size, block.device_id
+
+        @property  # type: ignore[misc]
+        def __class__(self) -> type:
+            theirs: type = self._block.__class__
+            return type(self) if theirs is type(self._block) else theirs
 
         def __getattr__(self, name: str) -> Any:
             return getattr(object.__getattribute__(self, "_block"), name)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from cupool._cupy.interrupts import WeakRegistry, finalizer
 from cupool._native import check, core, lib
 
 
@@ -23,7 +24,7 @@ class Keeper:
 
     def __init__(self, stream: object) -> None:
         self.stream = stream
-        _keepers[id(self)] = self
+        _keepers.add(self)
 
 
 class _Token:
@@ -38,7 +39,7 @@ class _Capture(NamedTuple):
 before_capture: list[Callable[[], None]] = []
 _entered: set[tuple[int, str]] = set()
 _captures: dict[tuple[int, int], _Capture] = {}
-_keepers: "weakref.WeakValueDictionary[int, Keeper]" = weakref.WeakValueDictionary()
+_keepers: WeakRegistry[Keeper] = WeakRegistry()
 _thread = threading.local()
 _started = False
 
@@ -77,7 +78,7 @@ def end_abandoned_captures() -> None:
 
 
 def _only_pools_hold(stream_id: int) -> bool:
-    keepers = [keeper for each in _keepers.valuerefs() if (keeper := each()) and id(keeper.stream) == stream_id]
+    keepers = [keeper for keeper in _keepers.alive() if id(keeper.stream) == stream_id]
     alone = Keeper(object())  # what else the count includes depends on the version of Python
     return bool(keepers) and sys.getrefcount(keepers[0].stream) - len(keepers) == sys.getrefcount(alone.stream) - 1
 
@@ -137,7 +138,7 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
         owner = vars(_thread).setdefault("token", _Token()) if name[1] else stream
         relaxed = (*arguments, options.get("mode"))[0] in (None, cupy.cuda.runtime.streamCaptureModeRelaxed)
         _captures[name] = _Capture(
-            weakref.ref(owner, lambda _: close(name)), None if relaxed else threading.get_ident()
+            weakref.ref(owner, finalizer(lambda _: close(name))), None if relaxed else threading.get_ident()
         )
         try:
             result = begin(stream, *arguments, **options)

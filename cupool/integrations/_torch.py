@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from cupool._alloc import install
 from cupool._alloc.capi import library_path
+from cupool._alloc.installation import installation
 from cupool._cupy import watch
 from cupool._native import check, lib
 from cupool.integrations import IntegrationError
@@ -60,7 +60,7 @@ def _allocator() -> Any:
 
 def _set_memory_fraction(fraction: float, device: int) -> None:
     """Without this, PyTorch would accept a cap and ignore it. To PyTorch 0 means nothing, and to the pool no limit."""
-    pool = install.shared_pool().device(device)
+    pool = installation.shared_pool().device(device)
     pool.set_limit(max(1, fraction * pool._survey().device_total_bytes))
 
 

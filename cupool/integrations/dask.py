@@ -12,16 +12,17 @@ from typing import Any
 import click
 
 import cupool
-from cupool._alloc import install
+from cupool._alloc.installation import installation
 from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, Size, device_options
 from cupool._cupy import binding
 from cupool.integrations import IntegrationError
+from cupool.integrations._install import library_missing, library_names
 
 try:
     import dask
     import distributed
 except ImportError as error:
-    raise install.library_missing("dask", error) from error
+    raise library_missing("dask", error) from error
 
 __all__ = ["CupoolPlugin", "dask_setup", "gather_stats", "gather_traces"]
 
@@ -50,7 +51,7 @@ class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
         device_options(backend, limit, cache_limit, slack)  # a mistake is reported here, not by each worker
         self._backend = backend
         self._options = limit, cache_limit, slack
-        self._libraries = install.library_names(libraries)
+        self._libraries = library_names(libraries)
         self._trace = trace
 
     def setup(self, worker: Any) -> None:
@@ -171,7 +172,7 @@ def _ask_workers(client: Any, question: Callable[..., Any], **details: object) -
 
 
 def _stats(dask_worker: Any) -> dict[str, cupool.Stats]:
-    pool = install.installed()
+    pool = installation.pool
     if pool is None:
         raise IntegrationError(f"cupool is not installed on {dask_worker.address}: register CupoolPlugin() first")
     return {device.name: device.stats() for device in map(pool.device, pool._handles())}

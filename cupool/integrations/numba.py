@@ -13,8 +13,8 @@ from typing import Any
 from cuda.bindings.driver import CUdeviceptr, CUpointer_attribute, CUresult
 from numba.cuda.cudadrv import driver
 
-from cupool._alloc import install
 from cupool._alloc.base import allocators
+from cupool._alloc.installation import installation
 from cupool._native import check, ffi, lib, text
 from cupool.integrations import IntegrationError
 
@@ -45,7 +45,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def memalloc(self, size: int) -> Any:
         """Numba names no stream, so the block is idle on all of them, and after its free it waits for all."""
-        pool = install.shared_pool()
+        pool = installation.shared_pool()
         device, site, result = self.context.device.id, _site_of_caller(), ffi.new("uint64_t *")
         if (status := lib.cp_lend_unseen(size, device, site, result)) == lib.CP_NO_MEMORY:
             pool._make_room(device)
@@ -84,7 +84,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
 
     def get_memory_info(self) -> Any:
         """What the pool has cached counts as free, and its limit as the total."""
-        pool = install.shared_pool().device(self.context.device.id)
+        pool = installation.shared_pool().device(self.context.device.id)
         free, total = driver.driver.cuMemGetInfo()
         free += pool.free_bytes()
         if limit := pool.get_limit():

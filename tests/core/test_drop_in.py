@@ -1,7 +1,9 @@
 """install(), the two routes into CuPy, and the rest of CuPy's contract."""
 
 import ctypes.util
+import inspect
 import io
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from support import run_python
 
 import cupool
 from cupool._alloc import mpi
+from cupool._alloc.callbacks import Callbacks
 from cupool._cupy import binding
 
 
@@ -226,8 +229,8 @@ def test_vmm_beside_mpi_warns_once(sim, monkeypatch, recwarn, module):
     monkeypatch.setattr(mpi, "_warned", False)
     cycle(cupool.MemoryPool("malloc"), K)
     assert not recwarn
-    cycle(cupool.MemoryPool(), K)
-    cycle(cupool.MemoryPool(), K)
+    cycle(cupool.MemoryPool("vmm"), K)
+    cycle(cupool.MemoryPool("vmm"), K)
     assert len(recwarn) == 1 and "backend='malloc'" in str(recwarn[0].message) and calls("cuMemCreate") == 2
 
 
@@ -253,3 +256,83 @@ def test_install_leaves_a_capture_valid(cupy, sim):
         cycle(pool, M)
         pool.free_all_blocks()
         capturing.end_capture().launch()
+
+
+def test_the_pools_pass_for_cupys(cupy, sim):
+    pool = cupool.install()
+    pinned = cupy.get_default_pinned_memory_pool()
+    assert isinstance(pool, cupy.cuda.MemoryPool) and not isinstance(pool, cupy.cuda.PinnedMemoryPool)
+    assert isinstance(pinned, cupy.cuda.PinnedMemoryPool) and not isinstance(pinned, cupy.cuda.MemoryPool)
+    assert type(pool.__class__(limit=G)) is cupool.MemoryPool and pool.__class__.__name__ == "MemoryPool"
+    assert not isinstance(pool.malloc(K).mem, cupy.cuda.ManagedMemory)
+    managed = cupool.MemoryPool("managed").malloc(K).mem
+    assert isinstance(managed, cupy.cuda.ManagedMemory) and isinstance(managed, cupy.cuda.BaseMemory)
+
+
+@pytest.mark.parametrize("kind", ["MemoryPool", "PinnedMemoryPool"])
+@pytest.mark.parametrize("size", [2.0**20, 1.5, -0.5, -1.0, np.float32(3), np.array(5.0), True, "5", None, np.nan, 1j])
+def test_sizes_are_taken_as_cupy_takes_them(cupy, sim, kind, size):
+    def outcome(pool):
+        try:
+            return pool.malloc(size).mem.size
+        except (TypeError, ValueError, OverflowError) as error:
+            return type(error)
+        finally:
+            pool.free_all_blocks()
+
+    assert outcome(getattr(cupool, kind)()) == outcome(getattr(cupy.cuda, kind)())
+
+
+@pytest.mark.parametrize(("kind", "module"), [("MemoryPool", "memory"), ("PinnedMemoryPool", "pinned_memory")])
+def test_the_pools_take_an_allocator(cupy, sim, kind, module):
+    make, raw, sizes = getattr(cupool, kind), getattr(cupy.cuda, module)._malloc, []
+    assert type(make(raw)) is type(make(allocator=raw)) is type(make(None)) is make
+
+    def custom(size):
+        sizes.append(size)
+        return raw(size)
+
+    with pytest.warns(RuntimeWarning, match=f"this pool is a cupy.cuda.{kind}"):
+        pool = make(custom)
+    pool.malloc(K)
+    pool.malloc(K)
+    pool.free_all_blocks()
+    assert sizes == [K]
+    with pytest.raises(ValueError, match="takes no other option"):
+        make(custom, limit=G)
+
+
+@pytest.mark.parametrize("earlier", ["cupool", "uninstalled", "cupy"])
+def test_a_limit_counts_the_arrays_of_earlier_pools(cupy, sim, earlier):
+    if earlier != "cupy":
+        cupool.install(limit="8GiB")
+    old = cupy.empty(7 * G, "u1")
+    if earlier == "uninstalled":
+        cupool.uninstall()
+    pool = cupool.install(limit="9GiB")
+    with pytest.raises(OutOfMemoryError):
+        cupy.empty(8 * G, "u1")
+    cupy.empty(G, "u1")
+    del old
+    cupy.empty(8 * G, "u1")
+    assert sim.held_bytes() <= pool.get_limit() == 9 * G
+
+
+def test_a_limit_that_is_set_later_counts_them_too(cupy, sim):
+    cupool.install("malloc")
+    old = cupy.empty(7 * G, "u1")
+    pool = cupool.install("vmm")
+    pool.set_limit(9 * G)
+    with pytest.raises(OutOfMemoryError):
+        cupy.empty(8 * G, "u1")
+    pool.set_limit(0)
+    assert cupy.empty(8 * G, "u1").size > old.size
+
+
+def test_c_and_python_agree_on_the_callbacks():
+    header = Path(__file__).parents[2] / "csrc/hook/hook.h"
+    in_c = set(re.findall(r'#define CP_PY_\w+ "(\w+)"', header.read_text()))
+    declared = {name for name, value in vars(Callbacks).items() if inspect.isfunction(value) and name != "__init__"}
+    assert in_c == declared - {"__subclasshook__"}
+    for pool in (cupool.MemoryPool, cupool.PinnedMemoryPool, cupool.HostPool):
+        assert in_c <= set(dir(pool))

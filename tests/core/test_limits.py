@@ -127,7 +127,7 @@ def test_a_free_that_could_release_nothing_does_not_wait(sim):
     ("options", "accepted"),
     [
         ({"backend": "fast"}, "'auto', 'vmm', 'malloc', 'managed'"),
-        ({"backend": len}, "'auto', 'vmm', 'malloc', 'managed'"),
+        ({"backend": 3}, "'auto', 'vmm', 'malloc', 'managed'"),
         ({"limit": "lots"}, "GiB.*percentage"),
         ({"limit": "150%"}, "percentage"),
         ({"limit": -1}, "number of bytes"),

@@ -36,7 +36,7 @@ def test_a_missing_library_is_named_and_nothing_is_installed(sim):
             with pytest.raises(ImportError, match=rf"{name} cannot be imported.*install 'cupool.{name}.'") as caught:
                 cupool.install(libraries=["cupy", name])
             assert isinstance(caught.value, cupool.CupoolError)
-        assert isinstance(cupy.get_default_memory_pool(), cupy.cuda.MemoryPool)
+        assert type(cupy.get_default_memory_pool()) is cupy.cuda.MemoryPool
         with pytest.raises(ImportError, match="pip install 'cupool.dask.'"):
             import cupool.integrations.dask
     """)

@@ -168,7 +168,7 @@ def test_installing_too_late_says_so():
         array = cuda.to_device(host)
         with pytest.raises(cupool.CupoolError, match="too late for cupool to serve Numba"):
             cupool.install(libraries=["cupy", "numba"])
-        assert isinstance(cupy.get_default_memory_pool(), cupy.cuda.MemoryPool)
+        assert type(cupy.get_default_memory_pool()) is cupy.cuda.MemoryPool
         assert np.array_equal(array.copy_to_host(), host)
     """)
 

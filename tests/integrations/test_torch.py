@@ -136,7 +136,7 @@ def test_installing_too_late_says_so():
         torch.cuda.init()
         with pytest.raises(cupool.CupoolError, match="too late for cupool to serve PyTorch"):
             cupool.install(libraries=["cupy", "torch"])
-        assert isinstance(cupy.get_default_memory_pool(), cupy.cuda.MemoryPool)
+        assert type(cupy.get_default_memory_pool()) is cupy.cuda.MemoryPool
     """)
 
 

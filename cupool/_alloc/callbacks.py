@@ -1,0 +1,24 @@
+"""The Python methods that the C code calls by name. `csrc/hook/hook.h` lists the same five."""
+
+from typing import Any, Literal, Protocol
+
+
+class Callbacks(Protocol):
+    """What a subclass of the core's `Allocator` must provide."""
+
+    def _malloc(self, size: Any) -> Any:
+        """Serve a call of `malloc` that the native route does not take."""
+
+    def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> None:
+        """Raise the error of a failed allocation, or return to have it tried again. `attempt` counts from 0."""
+
+    def _end_abandoned_captures(self) -> None:
+        """Called before an allocation while any capture is open."""
+
+    def _tell_hooks(
+        self, method: Literal["free_preprocess", "free_postprocess"], device: int, size: int, address: int, name: int
+    ) -> None:
+        """Report a free to this thread's MemoryHooks. `name` is their `pmem_id`."""
+
+    def _block_attribute(self, block: Any, name: Literal["__class__", "identity", "prefetch", "advise"]) -> Any:
+        """The attributes of a block that depend on the backend."""

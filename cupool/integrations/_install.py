@@ -1,0 +1,71 @@
+"""Makes one pool the allocator of CuPy, the C interface and the other libraries asked for, and undoes that."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any, cast
+
+from cupool._alloc.installation import Adapter, installation
+from cupool._alloc.options import DEFAULT_SLACK, Size
+from cupool._alloc.pool import MemoryPool
+from cupool._native import check, lib
+from cupool._util.errors import CupoolError
+
+_ADAPTERS = {"torch": "cupool.integrations._torch", "numba": "cupool.integrations.numba"}
+LIBRARIES = ("cupy", *_ADAPTERS)
+
+
+class LibraryMissingError(CupoolError, ImportError):
+    """A library that was asked for cannot be imported."""
+
+
+def install(
+    backend: Any = "auto",
+    limit: Size | None = None,
+    cache_limit: Size | None = None,
+    slack: float = DEFAULT_SLACK,
+    *,
+    libraries: Iterable[str] = ("cupy",),
+) -> MemoryPool:
+    """Make `libraries` and the C interface share one pool. The other options are those of `MemoryPool`.
+
+    `libraries` names some of "cupy", "torch" and "numba". CuPy takes its pinned memory from cupool too. PyTorch and
+    Numba must not have used the GPU yet. Libraries from earlier calls follow, and arrays that exist stay valid.
+    Calling it again with the same options returns the same pool.
+    """
+    names = library_names(libraries)
+    if MemoryPool._is_custom(backend):
+        raise ValueError(f"backend must be the name of one, such as 'vmm' or 'malloc', not {backend!r}")
+    pool = MemoryPool(backend, limit, cache_limit, slack)
+    check(lib.cp_driver_find())
+    adapters = [_adapter(name) for name in names if name in _ADAPTERS]
+    return installation.install(pool, "cupy" in names, adapters)
+
+
+def uninstall() -> None:
+    """Give CuPy back the pools it had, and close the C interface to new blocks. Arrays and blocks stay valid.
+
+    PyTorch and Numba cannot change their allocator again, and go on using the pool.
+    """
+    installation.uninstall()
+
+
+def library_names(libraries: Iterable[str]) -> tuple[str, ...]:
+    """Check the names, which may also come as one string with commas."""
+    if isinstance(libraries, str):
+        libraries = [name.strip() for name in libraries.split(",")]
+    names = tuple(libraries) if isinstance(libraries, Iterable) else (libraries,)
+    for name in names:
+        if name not in LIBRARIES:
+            raise ValueError(f"libraries must list some of {', '.join(map(repr, LIBRARIES))}, not {name!r}")
+    return names
+
+
+def library_missing(name: str, error: ImportError) -> LibraryMissingError:
+    return LibraryMissingError(f"{name} cannot be imported ({error}). Install it with: pip install 'cupool[{name}]'")
+
+
+def _adapter(name: str) -> Adapter:
+    try:
+        return cast("Adapter", importlib.import_module(_ADAPTERS[name]))
+    except ImportError as error:
+        raise library_missing(name, error) from error

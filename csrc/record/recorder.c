@@ -1,10 +1,10 @@
 /* Pools append rows to one buffer while the recorder's own thread writes out the other.
  *
- * Locks are taken in the order GIL, pool, `lock`. The thread takes only the last, so a pool can wait for it to make
- * room whatever it holds. Waiting keeps memory bounded with no row lost. */
+ * When both buffers are full the pool waits, so memory stays bounded and no row is lost. That cannot deadlock: locks
+ * are taken in the order GIL, pool, `lock`, and the recorder's thread takes only the last. */
 #include "api.h"
 
-#include "sites.h"
+#include "stacks.h"
 #include "usage.h"
 #include "writer.h"
 
@@ -26,7 +26,7 @@ typedef struct {
     int device;
     bool unlisted; /* its events are ignored until its live blocks have been listed */
     int64_t blocks;
-    uint64_t held;
+    uint64_t held, host;
 } pool_state;
 
 struct cp_recorder {
@@ -39,7 +39,6 @@ struct cp_recorder {
     /* The thread's. */
     cp_row *writing;
     cp_writer *writer;
-    cp_usage *usage;
     uint64_t rows;
     int error;
     /* Fixed. */
@@ -56,6 +55,7 @@ struct cp_recorder {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t room = PTHREAD_COND_INITIALIZER;
 static cp_recorder *recorders;
+static unsigned stack_keepers;
 static _Thread_local uint32_t thread_id;
 
 static uint64_t now(clockid_t clock) {
@@ -68,23 +68,25 @@ static uint64_t now(clockid_t clock) {
 
 static uint32_t nameless_site(void) { return CP_NAMELESS_SITE; }
 
-static void publish(void) {
-    bool sites = false;
+static void choose_site_function(void) {
+    bool sites = stack_keepers > 0;
     for (const cp_recorder *recorder = recorders; recorder; recorder = recorder->next) sites |= recorder->options.sites;
-    cp_site_of_caller = sites ? cp_current_site : recorders ? nameless_site : NULL;
+    cp_site_of_caller = sites ? cp_current_stack : recorders ? nameless_site : NULL;
 }
 
-/* Adds up the pools on the event's device. A pool with no live block is forgotten, as it may be trimmed unseen. */
-static pool_state *find_pool(cp_recorder *recorder, const cp_event *event, uint64_t *held) {
+/* Also adds to `row` what the other pools on the event's device hold. A pool with no live block is forgotten, as it may
+ * give back its memory with no event to show it. */
+static pool_state *find_pool(cp_recorder *recorder, const cp_event *event, cp_row *row) {
     pool_state *found = NULL, *spare = NULL;
-    *held = event->held_bytes;
     for (pool_state *state = recorder->pools; state < recorder->pools + recorder->pool_count; state++) {
-        if (state->pool == event->pool)
+        if (state->pool == event->pool) {
             found = state;
-        else if (state->blocks <= 0 && !state->unlisted)
+        } else if (state->blocks <= 0 && !state->unlisted) {
             spare = state;
-        else if (state->device == event->device)
-            *held += state->held;
+        } else if (state->device == event->device) {
+            row->held += state->held;
+            row->host += state->host;
+        }
     }
     if (found) return found;
     if (!spare && recorder->pool_count < MAX_POOLS) spare = &recorder->pools[recorder->pool_count++];
@@ -93,31 +95,32 @@ static pool_state *find_pool(cp_recorder *recorder, const cp_event *event, uint6
 }
 
 static void append(cp_recorder *recorder, const cp_event *event, bool earlier) {
-    uint64_t held;
-    pool_state *state = find_pool(recorder, event, &held);
+    if (!thread_id) thread_id = (uint32_t)syscall(SYS_gettid);
+    cp_row *row = &recorder->filling[recorder->filled];
+    *row = (cp_row){
+        .nanoseconds = recorder->writer ? now(CLOCK_MONOTONIC) + recorder->clock_offset : 0,
+        .address = event->block.address,
+        .size = event->block.size,
+        .stream = event->block.stream,
+        .held = event->held_bytes,
+        .stack = recorder->options.sites && event->block.site != CP_NAMELESS_SITE ? event->block.site : 0,
+        .thread = thread_id,
+        .action = (uint8_t)event->action,
+        .device = (uint8_t)event->device,
+        .earlier = earlier,
+    };
+    pool_state *state = find_pool(recorder, event, row);
     if (state && state->unlisted && !earlier) return;
     if (state) {
         state->device = event->device;
         state->held = event->held_bytes;
         state->blocks += (event->action == CP_ALLOCATED) - (event->action == CP_FREED);
     }
-    /* Said at once: a process that is killed before its peaks are written is missed only if it had used the GPU. */
-    if (!recorder->used && recorder->usage) dprintf(recorder->options.usage, "%d\tused\n", getpid());
+    /* Written at once, so that the run's summary can list this process even if it is killed later. */
+    if (!recorder->used && recorder->options.ledger >= 0) dprintf(recorder->options.ledger, "%d\tused\n", getpid());
     recorder->used = true;
-    if (!thread_id) thread_id = (uint32_t)syscall(SYS_gettid);
     recorder->failures += event->action == CP_FAILED;
-    recorder->filling[recorder->filled++] = (cp_row){
-        .nanoseconds = recorder->writer ? now(CLOCK_MONOTONIC) + recorder->clock_offset : 0,
-        .address = event->block.address,
-        .size = event->block.size,
-        .stream = event->block.stream,
-        .held = held,
-        .site = recorder->options.sites && event->block.site != CP_NAMELESS_SITE ? event->block.site : 0,
-        .thread = thread_id,
-        .action = (uint8_t)event->action,
-        .device = (uint8_t)event->device,
-        .earlier = earlier,
-    };
+    recorder->filled++;
     if (recorder->filled == BUFFER_ROWS / 2) sem_post(&recorder->wake);
 }
 
@@ -171,7 +174,7 @@ static void list_block(const cp_event *event, void *context) {
 }
 
 /* SIGTERM is how multiprocessing ends its workers, and a scheduler its jobs. Where it would have killed the process,
- * the recorder's thread writes out what it has, and then lets it. */
+ * the recorder's thread first writes out its rows, and then sends the signal again. */
 
 static _Atomic(cp_recorder *) guarded;
 static atomic_bool terminated;
@@ -220,8 +223,10 @@ static bool flush(cp_recorder *recorder) {
 
     recorder->writing = rows;
     recorder->rows += count;
-    if (recorder->usage) cp_usage_add(recorder->usage, rows, count);
-    if (recorder->writer && !recorder->error && (recorder->error = cp_writer_write(recorder->writer, rows, count)))
+    if (recorder->options.usage) cp_usage_add(recorder->options.usage, rows, count);
+    if (!recorder->writer || recorder->error) return last;
+    recorder->error = cp_writer_write(recorder->writer, rows, count);
+    if (recorder->error)
         dprintf(STDERR_FILENO, "cupool: warning: recording to %s has stopped (%s); the job goes on\n", recorder->name,
                 strerror(recorder->error));
     return last;
@@ -233,7 +238,7 @@ static void *keep_flushing(void *argument) {
         uint64_t until = now(CLOCK_REALTIME) + FLUSH_NANOSECONDS;
         sem_timedwait(&recorder->wake, &(struct timespec){(time_t)(until / 1000000000), (long)(until % 1000000000)});
     } while (!flush(recorder));
-    if (recorder->usage) cp_usage_write(recorder->usage, recorder->options.usage);
+    if (recorder->options.ledger >= 0) cp_usage_write(recorder->options.usage, recorder->options.ledger);
     if (recorder->options.flush_on_sigterm) obey_sigterm();
     return NULL;
 }
@@ -256,7 +261,7 @@ static void forget_after_fork(void) {
     pthread_cond_init(&room, NULL);
     recorders = NULL;
     cp_observer = NULL;
-    publish();
+    choose_site_function();
     if (guarded) unguard();
     terminated = false;
     thread_id = 0;
@@ -267,7 +272,6 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL
 static void destroy(cp_recorder *recorder) {
     cp_writer_close(recorder->writer);
     sem_destroy(&recorder->wake);
-    free(recorder->usage);
     free(recorder);
 }
 
@@ -280,13 +284,14 @@ int cp_recorder_start(const cp_recorder_options *options, cp_pool **pools, size_
     recorder->writing = recorder->buffers[1];
     recorder->clock_offset = (uint64_t)(options->time_of_day * 1e9) - now(CLOCK_MONOTONIC);
     recorder->generation = cp_generation;
-    recorder->pool_count = count = CP_MIN(count, (size_t)MAX_POOLS);
+    count = CP_MIN(count, (size_t)MAX_POOLS);
+    recorder->pool_count = count;
     for (size_t i = 0; i < count; i++) recorder->pools[i] = (pool_state){.pool = pools[i], .unlisted = true};
     sem_init(&recorder->wake, 0, 0);
 
     int error = options->trace < 0 ? 0 : cp_writer_open(options->trace, options->gzip, &recorder->writer);
-    if (!error && options->usage >= 0 && !(recorder->usage = cp_usage_new())) error = ENOMEM;
-    if (error || (error = start_thread(recorder))) {
+    if (!error) error = start_thread(recorder);
+    if (error) {
         destroy(recorder);
         return error;
     }
@@ -298,7 +303,7 @@ int cp_recorder_start(const cp_recorder_options *options, cp_pool **pools, size_
     recorder->next = recorders;
     recorders = recorder;
     cp_observer = observe;
-    publish();
+    choose_site_function();
     pthread_mutex_unlock(&lock);
     for (size_t i = 0; i < count; i++) cp_pool_visit(pools[i], list_block, &(listing){recorder, &recorder->pools[i]});
     *started = recorder;
@@ -313,7 +318,7 @@ int cp_recorder_stop(cp_recorder *recorder, uint64_t *rows) {
     while (*link != recorder) link = &(*link)->next;
     *link = recorder->next;
     if (!recorders) cp_observer = NULL;
-    publish();
+    choose_site_function();
     recorder->stopping = true;
     pthread_mutex_unlock(&lock);
     sem_post(&recorder->wake);
@@ -326,6 +331,16 @@ int cp_recorder_stop(cp_recorder *recorder, uint64_t *rows) {
     *rows = recorder->rows;
     destroy(recorder);
     return error;
+}
+
+void cp_keep_stacks(bool keep) {
+    pthread_mutex_lock(&lock);
+    if (keep)
+        stack_keepers++;
+    else if (stack_keepers > 0)
+        stack_keepers--;
+    choose_site_function();
+    pthread_mutex_unlock(&lock);
 }
 
 uint64_t cp_recorder_failures(cp_recorder *recorder) {

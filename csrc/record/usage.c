@@ -1,90 +1,168 @@
 #include "usage.h"
 
-#include "sites.h"
+#include "stacks.h"
 #include "writer.h"
 
 #include <inttypes.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 typedef struct {
-    int64_t bytes, blocks;
-} amount;
-
-typedef struct {
-    int64_t live, peak_live, held, peak_held;
+    int64_t now, peak;
 } level;
 
-/* A site's amount at the peak is `at_peak` if its `peak_number` is the current one. If not, it has not changed since
- * the peak, and is `now`. */
 typedef struct {
-    amount now, at_peak;
+    level live, held, host;
+} levels;
+
+/* Copying every stack's amount at each new peak would be slow, so a stack saves its own at its first change after one.
+ * Its amount at the peak is `at_peak` if `peak_number` is the current one, and `now` if not. */
+typedef struct {
+    cp_amount now, at_peak;
     uint64_t peak_number;
-} site_use;
+} stack_use;
 
 struct cp_usage {
-    level total, devices[UINT8_MAX + 1];
+    bool count_earlier;
+    void *ignored; /* a tsearch tree of the addresses of the earlier blocks, unless they count */
+    int64_t start_bytes;
+    levels total, devices[UINT8_MAX + 1];
     uint64_t peak_number, allocations, failures;
     cp_row first_failure;
     int64_t live_at_first_failure;
-    uint32_t site_count;
-    site_use sites[CP_MAX_SITES];
+    uint32_t stack_count;
+    stack_use stacks[CP_MAX_STACKS];
 };
 
-cp_usage *cp_usage_new(void) { return calloc(1, sizeof(cp_usage)); }
+cp_usage *cp_usage_new(bool count_earlier) {
+    cp_usage *usage = calloc(1, sizeof *usage);
+    if (usage) usage->count_earlier = count_earlier;
+    return usage;
+}
 
-static void change(level *level, int64_t live, int64_t held) {
-    level->live += live;
-    level->held += held;
-    level->peak_live = CP_MAX(level->peak_live, level->live);
-    level->peak_held = CP_MAX(level->peak_held, level->held);
+static void free_nothing(void *address) { (void)address; }
+
+void cp_usage_delete(cp_usage *usage) {
+    if (usage) tdestroy(usage->ignored, free_nothing);
+    free(usage);
+}
+
+static int compare_addresses(const void *a, const void *b) {
+    return ((uintptr_t)a > (uintptr_t)b) - ((uintptr_t)a < (uintptr_t)b);
+}
+
+/* 1 if the row adds a block, -1 if it takes one away, and 0 for a failure or a block that does not count. */
+static int64_t change_in_blocks(cp_usage *usage, const cp_row *row) {
+    void *address = (void *)(uintptr_t)row->address;
+    if (row->action == CP_FAILED) return 0;
+    if (row->action == CP_FREED) return tdelete(address, &usage->ignored, compare_addresses) ? 0 : -1;
+    if (!row->earlier || usage->count_earlier) return 1;
+    return tsearch(address, &usage->ignored, compare_addresses) ? 0 : 1;
+}
+
+static void raise_by(level *level, int64_t bytes) {
+    level->now += bytes;
+    level->peak = CP_MAX(level->peak, level->now);
+}
+
+static void change_levels(levels *levels, int64_t live, int64_t held, int64_t host) {
+    raise_by(&levels->live, live);
+    raise_by(&levels->held, held);
+    raise_by(&levels->host, host);
+}
+
+static void change_stack(cp_usage *usage, uint32_t number, int64_t bytes, int64_t blocks) {
+    stack_use *stack = &usage->stacks[number];
+    usage->stack_count = CP_MAX(usage->stack_count, number + 1);
+    if (stack->peak_number != usage->peak_number) {
+        stack->at_peak = stack->now;
+        stack->peak_number = usage->peak_number;
+    }
+    stack->now.bytes += bytes;
+    stack->now.blocks += blocks;
+}
+
+static void add_row(cp_usage *usage, const cp_row *row) {
+    levels *device = &usage->devices[row->device];
+    int64_t blocks = change_in_blocks(usage, row);
+    int64_t bytes = blocks ? blocks * (int64_t)row->size : 0;
+    if (blocks > 0) usage->allocations++;
+    if (row->earlier) usage->start_bytes += bytes;
+    if (row->action == CP_FAILED) {
+        if (!usage->failures) {
+            usage->first_failure = *row;
+            usage->live_at_first_failure = device->live.now;
+        }
+        usage->failures++;
+    }
+    change_stack(usage, row->stack, bytes, blocks);
+    if (usage->total.live.now + bytes > usage->total.live.peak) usage->peak_number++;
+    int64_t held = (int64_t)row->held - device->held.now, host = (int64_t)row->host - device->host.now;
+    change_levels(&usage->total, bytes, held, host);
+    change_levels(device, bytes, held, host);
 }
 
 void cp_usage_add(cp_usage *usage, const cp_row *rows, size_t count) {
-    for (const cp_row *row = rows; row < rows + count; row++) {
-        level *device = &usage->devices[row->device];
-        int64_t blocks = row->action == CP_ALLOCATED ? 1 : row->action == CP_FREED ? -1 : 0;
-        int64_t bytes = blocks ? blocks * (int64_t)row->size : 0, growth = (int64_t)row->held - device->held;
-        usage->allocations += blocks > 0;
-        if (!blocks && !usage->failures++) usage->first_failure = *row, usage->live_at_first_failure = device->live;
+    for (size_t i = 0; i < count; i++) add_row(usage, &rows[i]);
+}
 
-        site_use *site = &usage->sites[row->site];
-        usage->site_count = CP_MAX(usage->site_count, row->site + 1);
-        if (site->peak_number != usage->peak_number) site->at_peak = site->now, site->peak_number = usage->peak_number;
-        site->now.bytes += bytes;
-        site->now.blocks += blocks;
-        usage->peak_number += usage->total.live + bytes > usage->total.peak_live;
-        change(&usage->total, bytes, growth);
-        change(device, bytes, growth);
+cp_peaks cp_usage_peaks(const cp_usage *usage) {
+    return (cp_peaks){
+        .live_bytes = usage->total.live.peak,
+        .held_bytes = usage->total.held.peak,
+        .host_bytes = usage->total.host.peak,
+        .start_bytes = usage->start_bytes,
+        .end_bytes = usage->total.live.now,
+    };
+}
+
+int64_t cp_usage_next_stack(const cp_usage *usage, uint32_t from, cp_amount *amount) {
+    for (uint32_t number = from; number < usage->stack_count; number++) {
+        const stack_use *stack = &usage->stacks[number];
+        *amount = stack->peak_number == usage->peak_number ? stack->at_peak : stack->now;
+        if (amount->bytes > 0) return number;
     }
+    return -1;
+}
+
+static void write_call_sites(const cp_usage *usage, FILE *ledger, int pid) {
+    cp_amount amount, *by_line = calloc(CP_MAX_LINES, sizeof *by_line);
+    if (!by_line) return;
+    int64_t stack = cp_usage_next_stack(usage, 0, &amount);
+    for (; stack >= 0; stack = cp_usage_next_stack(usage, (uint32_t)stack + 1, &amount)) {
+        cp_amount *sum = &by_line[cp_stack_at((uint32_t)stack).call_site];
+        sum->bytes += amount.bytes;
+        sum->blocks += amount.blocks;
+    }
+    for (uint32_t line = 0; line < CP_MAX_LINES; line++)
+        if (by_line[line].bytes)
+            fprintf(ledger, "%d\tsite\t%" PRId64 "\t%" PRId64 "\t%s\n", pid, by_line[line].bytes, by_line[line].blocks,
+                    cp_line_at(line)->name);
+    free(by_line);
 }
 
 void cp_usage_write(const cp_usage *usage, int descriptor) {
     char *text;
     size_t length;
-    FILE *lines = open_memstream(&text, &length);
-    if (!lines) return;
+    FILE *ledger = open_memstream(&text, &length);
+    if (!ledger) return;
     int pid = getpid();
-    const level *total = &usage->total;
-    fprintf(lines, "%d\ttotal\t%" PRId64 "\t%" PRId64 "\t%" PRId64 "\t%" PRIu64 "\n", pid, total->peak_live,
-            total->peak_held, total->live, usage->allocations);
+    const levels *total = &usage->total;
+    fprintf(ledger, "%d\ttotal\t%" PRId64 "\t%" PRId64 "\t%" PRId64 "\t%" PRIu64 "\n", pid, total->live.peak,
+            total->held.peak, total->live.now, usage->allocations);
+    if (total->host.peak) fprintf(ledger, "%d\thost\t%" PRId64 "\n", pid, total->host.peak);
     for (int number = 0; number <= UINT8_MAX; number++) {
-        const level *device = &usage->devices[number];
-        if (device->peak_live)
-            fprintf(lines, "%d\tdevice\t%d\t%" PRId64 "\t%" PRId64 "\t%" PRId64 "\n", pid, number, device->peak_live,
-                    device->peak_held, device->live);
+        const levels *device = &usage->devices[number];
+        if (device->live.peak)
+            fprintf(ledger, "%d\tdevice\t%d\t%" PRId64 "\t%" PRId64 "\t%" PRId64 "\n", pid, number, device->live.peak,
+                    device->held.peak, device->live.now);
     }
     if (usage->failures)
-        fprintf(lines, "%d\tfailure\t%" PRIu64 "\t%" PRId64 "\t%s\n", pid, usage->first_failure.size,
-                usage->live_at_first_failure, cp_site_name(usage->first_failure.site));
-    for (uint32_t number = 0; number < usage->site_count; number++) {
-        const site_use *site = &usage->sites[number];
-        amount held = site->peak_number == usage->peak_number ? site->at_peak : site->now;
-        if (held.bytes > 0)
-            fprintf(lines, "%d\tsite\t%" PRId64 "\t%" PRId64 "\t%s\n", pid, held.bytes, held.blocks,
-                    cp_site_name(number));
-    }
-    if (!fclose(lines)) cp_write_all(descriptor, text, length);
+        fprintf(ledger, "%d\tfailure\t%" PRIu64 "\t%" PRId64 "\t%s\n", pid, usage->first_failure.size,
+                usage->live_at_first_failure, cp_site_name(usage->first_failure.stack));
+    write_call_sites(usage, ledger, pid);
+    if (!fclose(ledger)) cp_write_all(descriptor, text, length);
     free(text);
 }

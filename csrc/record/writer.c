@@ -1,6 +1,6 @@
 #include "writer.h"
 
-#include "sites.h"
+#include "stack_writer.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { TEXT_BYTES = 1 << 17, MAX_ROW = 256 + CP_MAX_SITE_CELL, Z_FINISH = 4 };
+enum { WRITE_BYTES = 1 << 17, MAX_ROW = 256 + 2 * CP_MAX_NAME + CP_MAX_FRAMES_CELL, Z_FINISH = 4 };
 
 /* zlib is loaded at run time, so that building needs no headers. Python's own zlib module would need the GIL, which
  * a thread that waits for the writer may hold. */
@@ -19,25 +19,31 @@ struct cp_writer {
     int (*gzwrite)(void *, const void *, unsigned);
     int (*gzflush)(void *, int);
     int (*gzclose)(void *);
-    char text[TEXT_BYTES];
+    cp_stack_writer stacks;
+    char text[WRITE_BYTES + MAX_ROW];
+    char frames[CP_MAX_FRAMES_CELL];
 };
 
 static int open_gzip(cp_writer *writer) {
-    void *zlib = dlopen("libz.so.1", RTLD_NOW | RTLD_LOCAL), *(*gzdopen)(int, const char *);
-    if (!zlib || !(*(void **)&gzdopen = dlsym(zlib, "gzdopen")) ||
-        !(*(void **)&writer->gzwrite = dlsym(zlib, "gzwrite")) ||
-        !(*(void **)&writer->gzflush = dlsym(zlib, "gzflush")) ||
-        !(*(void **)&writer->gzclose = dlsym(zlib, "gzclose")))
-        return ELIBACC;
+    void *zlib = dlopen("libz.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!zlib) return ELIBACC;
+    void *(*gzdopen)(int, const char *);
+    *(void **)&gzdopen = dlsym(zlib, "gzdopen");
+    *(void **)&writer->gzwrite = dlsym(zlib, "gzwrite");
+    *(void **)&writer->gzflush = dlsym(zlib, "gzflush");
+    *(void **)&writer->gzclose = dlsym(zlib, "gzclose");
+    if (!gzdopen || !writer->gzwrite || !writer->gzflush || !writer->gzclose) return ELIBACC;
     int copy = fcntl(writer->descriptor, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return errno;
-    if ((writer->packed = gzdopen(copy, "wb1"))) return 0;
+    writer->packed = gzdopen(copy, "wb1");
+    if (writer->packed) return 0;
     close(copy);
     return ENOMEM;
 }
 
 int cp_writer_open(int descriptor, bool gzip, cp_writer **writer) {
-    if (!(*writer = calloc(1, sizeof **writer))) return ENOMEM;
+    *writer = calloc(1, sizeof **writer);
+    if (!*writer) return ENOMEM;
     (*writer)->descriptor = descriptor;
     return gzip ? open_gzip(*writer) : 0;
 }
@@ -51,7 +57,9 @@ int cp_write_all(int descriptor, const char *text, size_t length) {
     while (length) {
         ssize_t written = write(descriptor, text, length);
         if (written < 0 && errno != EINTR) return errno;
-        if (written > 0) text += written, length -= (size_t)written;
+        if (written < 0) continue;
+        text += written;
+        length -= (size_t)written;
     }
     return 0;
 }
@@ -64,14 +72,27 @@ static char *put(char *at, const char *text, size_t length) { return (char *)mem
 
 static inline char *put_number(char *at, uint64_t value, unsigned base, int width, char after) {
     char digits[20], *end = digits + sizeof digits, *start = end;
-    do *--start = "0123456789abcdef"[value % base];
-    while ((value /= base) || end - start < width);
+    do {
+        *--start = "0123456789abcdef"[value % base];
+        value /= base;
+    } while (value || end - start < width);
     while (start < end) *at++ = *start++;
     *at = after;
     return at + 1;
 }
 
-static char *put_row(char *at, const cp_row *row) {
+/* The Stack and Frames cells. */
+static char *put_stack(cp_writer *writer, char *at, uint32_t stack) {
+    if (!stack) return PUT(at, ",,");
+    const uint32_t *number = &writer->stacks.numbers[stack];
+    if (*number) return PUT(put_number(at, *number, 10, 1, ','), ",");
+    char *end = cp_put_new_stack(&writer->stacks, writer->frames, stack);
+    at = put_number(at, *number, 10, 1, ',');
+    at = put(at, writer->frames, (size_t)(end - writer->frames));
+    return PUT(at, ",");
+}
+
+static char *put_row(cp_writer *writer, char *at, const cp_row *row) {
     uint64_t seconds = row->nanoseconds / 1000000000;
     at = put_number(at, row->thread, 10, 1, ',');
     at = put_number(at, seconds / 3600 % 24, 10, 2, ':');
@@ -86,26 +107,31 @@ static char *put_row(char *at, const cp_row *row) {
     at = put_number(PUT(at, "0x"), row->stream, 16, 1, ',');
     at = put_number(at, row->device, 10, 1, ',');
     at = put_number(at, row->held, 10, 1, ',');
-    if (row->action != CP_FREED) {
-        size_t length;
-        const char *cell = cp_site_cell(row->site, &length);
-        at = put(at, cell, length);
+    uint32_t stack = row->action == CP_FREED ? 0 : row->stack;
+    if (stack) {
+        const cp_line *site = cp_line_at(cp_stack_at(stack).call_site);
+        at = put(at, site->cell, site->cell_length);
     }
-    return row->earlier ? PUT(at, ",earlier\n") : PUT(at, ",\n");
+    at = put_number(PUT(at, ","), row->host, 10, 1, ',');
+    at = put_stack(writer, at, stack);
+    return row->earlier ? PUT(at, "earlier\n") : PUT(at, "\n");
 }
 
 static int failure(void) { return errno ? errno : EIO; }
 
-int cp_writer_write(cp_writer *writer, const cp_row *rows, size_t count) {
+static int write_text(cp_writer *writer, unsigned length) {
+    if (!writer->packed) return cp_write_all(writer->descriptor, writer->text, length);
     errno = 0;
+    return writer->gzwrite(writer->packed, writer->text, length) == (int)length ? 0 : failure();
+}
+
+int cp_writer_write(cp_writer *writer, const cp_row *rows, size_t count) {
     for (size_t i = 0; i < count;) {
         char *end = writer->text;
-        while (i < count && end - writer->text < TEXT_BYTES - MAX_ROW) end = put_row(end, &rows[i++]);
-        unsigned length = (unsigned)(end - writer->text);
-        int error = !writer->packed ? cp_write_all(writer->descriptor, writer->text, length)
-                    : writer->gzwrite(writer->packed, writer->text, length) == (int)length ? 0
-                                                                                           : failure();
+        while (i < count && end - writer->text < WRITE_BYTES) end = put_row(writer, end, &rows[i++]);
+        int error = write_text(writer, (unsigned)(end - writer->text));
         if (error) return error;
     }
+    errno = 0;
     return count && writer->packed && writer->gzflush(writer->packed, Z_FINISH) ? failure() : 0;
 }

@@ -1,4 +1,8 @@
-"""Which frame counts as a block's call site: the user's own line, or failing that a library's, but not CuPy's."""
+"""The stacks and call sites of live blocks.
+
+A block's `site` is the number of its whole stack. Its call site is the innermost frame of the user's own code, or
+failing that of a library other than CuPy.
+"""
 
 import functools
 import importlib.util
@@ -7,7 +11,6 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
 
 from cupool._native import lib, text
 from cupool._util.sites import site_name
@@ -30,10 +33,11 @@ def _folders(package: str) -> Iterator[str]:
 @functools.cache
 def _rules() -> list[tuple[str, int]]:
     """The first whose text is in the file name gives the rank."""
-    hidden = [f"{Path(__file__).parents[1]}/", *_folders("cupy"), *_folders("cupyx"), "<frozen "]
+    omitted = [f"{Path(__file__).parents[1]}/", "<frozen "]
     libraries = ["/site-packages/", "/dist-packages/", f"{sysconfig.get_path('stdlib')}/"]
     return [
-        *((part, lib.CP_FRAME_HIDDEN) for part in hidden),
+        *((part, lib.CP_FRAME_OMITTED) for part in omitted),
+        *((part, lib.CP_FRAME_CUPY) for package in ("cupy", "cupyx") for part in _folders(package)),
         *((part, lib.CP_FRAME_USER) for package in own_packages for part in _folders(package)),
         *((part, lib.CP_FRAME_LIBRARY) for part in libraries),
     ]
@@ -45,19 +49,58 @@ def prepare() -> None:
         lib.cp_sites_add_rule(os.fsencode(part), rank)
 
 
+def keep() -> None:
+    """Give every new block a stack, even with no recording, until a matching call of `release`."""
+    prepare()
+    lib.cp_keep_stacks(True)
+
+
+def release() -> None:
+    lib.cp_keep_stacks(False)
+
+
 def name(site: int) -> str:
+    """The call site. Stacks that reach one line from different callers share it."""
     return text(lib.cp_site_name(site))
+
+
+def _frames(site: int) -> Iterator[tuple[str, int]]:
+    """Each frame's name and rank, the innermost first."""
+    while site:
+        frame = lib.cp_innermost_frame(site)
+        site = frame.caller
+        if frame.name[0] != b"\0":
+            yield text(frame.name), frame.rank
+
+
+def stack(site: int) -> tuple[str, ...]:
+    """Every frame, the outermost first."""
+    return tuple(frame for frame, _ in _frames(site))[::-1]
+
+
+def callers(site: int) -> tuple[str, ...]:
+    """The frames of the user's own code that led to the call site, the innermost first."""
+    return tuple(frame for frame, rank in _frames(site) if rank == lib.CP_FRAME_USER)[1:]
+
+
+def passes(site: int) -> int:
+    """About how often the stack's line has run while stacks were kept. It may be a few short."""
+    return int(lib.cp_site_passes(site))
+
+
+def _rank(filename: str) -> int:
+    return next((rank for part, rank in _rules() if part in filename), int(lib.CP_FRAME_USER))
+
+
+def is_users(filename: str) -> bool:
+    return _rank(filename) == int(lib.CP_FRAME_USER)
 
 
 def current() -> str:
     """The site that an allocation made now would get."""
-
-    def rank(frame: FrameType) -> int:
-        return next((rank for part, rank in _rules() if part in frame.f_code.co_filename), int(lib.CP_FRAME_USER))
-
     frames = [sys._getframe()]
     while frames[-1].f_back:
         frames.append(frames[-1].f_back)
-    best = max(frames[1:], key=rank)
-    frames.clear()  # or this frame's own entry would keep every caller's arrays alive until a collection
+    best = max(frames[1:], key=lambda frame: _rank(frame.f_code.co_filename))
+    frames.clear()  # the list holds this frame, and that cycle would keep the callers' arrays alive
     return site_name(best.f_code.co_filename, best.f_lineno, best.f_code.co_name)

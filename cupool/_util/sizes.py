@@ -30,6 +30,11 @@ def parse_bytes(value: object, name: str = "size", also: str = "") -> int:
     return count
 
 
+def exact_bytes(count: int) -> str:
+    """`1536` becomes `1.50 KiB (1,536 bytes)`."""
+    return format_bytes(count) if count < 1024 else f"{format_bytes(count)} ({count:,} bytes)"
+
+
 def format_bytes(count: float) -> str:
     """`1536` becomes `1.50 KiB`."""
     if abs(count) < 1024:

@@ -50,8 +50,7 @@ def command(
     # Nothing here multiplies matrices, and starting BLAS's threads takes as long as reading a small trace.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from cupool._util import files
-    from cupool.trace._readers import _read
-    from cupool.trace._report import _export, _summarise, _terminal
+    from cupool.trace import Report
 
     atexit.register(gc.freeze)  # or the exit would collect all that NumPy has just imported
 
@@ -62,21 +61,18 @@ def command(
     _output.check_output(pytorch, force)
 
     with _progress() as progress:
-        log = _read.open_log(trace, progress)
-        export = _export.Export(log)
-        summary = _summarise.summarise(log, device, export.add if pytorch else None)
-    for warning in summary.warnings:
+        report = Report(
+            trace, folder=str(Path.cwd()), device=device, page=bool(html), pytorch=bool(pytorch), progress=progress
+        )
+    for warning in report.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    shown = summary.relative_to(str(Path.cwd()))
     if as_json:
-        _output.print_json(summary.as_json())
+        _output.print_json(report.as_json())
     else:
-        click.echo("\n".join(_terminal.report_lines(shown)))
+        click.echo(report.text())
     if html:
-        from cupool.trace._report import _page
-
-        files.write_whole(html, _page.render(shown).encode())
+        files.write_whole(html, report.page())
         click.echo(f"Wrote {html}", err=True)
     if pytorch:
-        files.write_whole(pytorch, export.dumps())
+        files.write_whole(pytorch, report.pytorch())
         click.echo(f"Wrote {pytorch}", err=True)

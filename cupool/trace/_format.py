@@ -1,4 +1,4 @@
-"""cupool's trace format: RMM's six columns, then four more, which readers that go by name ignore.
+"""cupool's trace format: RMM's six columns, then seven more, which readers that go by name ignore.
 
 The last column's name gives the version, and whether the recording was closed. Its cells are empty, except in the
 rows that list the blocks alive when the recording began.
@@ -6,15 +6,16 @@ rows that list the blocks alive when the recording began.
 
 import re
 
-VERSION = 1
+VERSION = 2
 RMM_TITLES = ("Thread", "Time", "Action", "Pointer", "Size", "Stream")
-TITLES = (*RMM_TITLES, "Device", "Held", "Site")
+VERSION_1_TITLES = (*RMM_TITLES, "Device", "Held", "Site")
+TITLES = (*VERSION_1_TITLES, "Host", "Stack", "Frames")
 MARKER = re.compile(r"cupool[ _]?v(\d{1,9})[ _]?(open|done)?")
 EARLIER_MARK = "earlier"
 EARLIER_SITE = "(allocated before the recording)"
 
 
 def header(closed: bool) -> bytes:
-    """Both have the same length, so that closing a recording rewrites the line in place."""
+    """The open and closed headers have the same length, so that closing a recording rewrites the line in place."""
     state = "done" if closed else "open"
     return f"{','.join(TITLES)},cupool_v{VERSION}_{state}\n".encode()

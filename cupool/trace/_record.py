@@ -1,4 +1,4 @@
-"""Recording to a file. The core's recorder writes the rows; this opens the file and writes its header."""
+"""Recording. The recorder in csrc/record writes the rows; this opens the file and writes its header."""
 
 import atexit
 import contextlib
@@ -15,18 +15,34 @@ from cupool._alloc.pool import MemoryPool
 from cupool._native import ffi, lib
 from cupool._util.text import printable
 from cupool.trace import _format
+from cupool.trace._peaks import Peaks, read_peaks
 
 
 class Recording:
     """Runs from its creation until `stop`, or the end of the process. A forked child does not inherit it."""
 
     def __init__(
-        self, file: BinaryIO | None, name: str = "", *, sites: bool = True, usage: int = -1, guard: bool = False
+        self,
+        file: BinaryIO | None = None,
+        name: str = "",
+        *,
+        sites: bool = True,
+        peaks: bool = False,
+        count_earlier: bool = True,
+        usage: int = -1,
+        guard: bool = False,
     ) -> None:
-        """It closes `file`, which is unbuffered, and packs it if `name` ends in .gz.
-
-        `usage` is a descriptor to append the peaks to at the end. With `guard`, SIGTERM waits for a last flush.
         """
+        Args:
+            file: An unbuffered file for the trace, which `stop` closes. It is gzipped if `name` ends in .gz.
+            sites: Whether blocks get stacks.
+            peaks: Whether `stop` sets `self.peaks`.
+            count_earlier: Whether the peaks count the blocks that are already live.
+            usage: A descriptor to append the peaks to at the end, for the summary of `cupool run`.
+            guard: Whether SIGTERM waits until the last rows are written.
+        """
+        self.peaks: Peaks | None = None
+        self._wants_peaks = peaks
         self.rows = 0
         self._file, self._name, self._pid = file, name, os.getpid()
         self._gzip = name.lower().endswith(".gz")
@@ -39,17 +55,25 @@ class Recording:
         handles = [handle for pool in pools for handle in pool._handles().values()]
         title = ffi.new("char[]", os.fsencode(printable(name)))
         now = time.time()
+        self._usage = ffi.NULL
+        if peaks or usage >= 0:
+            self._usage = lib.cp_usage_new(count_earlier)
+            if not self._usage:
+                raise MemoryError
         options = {
             "trace": self._file.fileno() if self._file else -1,
             "gzip": self._gzip,
             "name": title,
-            "usage": usage,
+            "usage": self._usage,
+            "ledger": usage,
             "sites": sites,
             "flush_on_sigterm": guard,
             "time_of_day": (now + time.localtime(now).tm_gmtoff) % 86400,
         }
         recorder = ffi.new("cp_recorder **")
-        if code := lib.cp_recorder_start(ffi.new("cp_recorder_options *", options), handles, len(handles), recorder):
+        code = lib.cp_recorder_start(ffi.new("cp_recorder_options *", options), handles, len(handles), recorder)
+        if code:
+            lib.cp_usage_delete(self._usage)
             if self._file:
                 self._file.close()
             remedy = ": install zlib (libz.so.1), or record to a plain .csv" if code == errno.ELIBACC else ""
@@ -58,7 +82,7 @@ class Recording:
 
     def _begin(self, file: BinaryIO) -> None:
         try:
-            # A pipe cannot be marked as closed afterwards.
+            # A pipe's header cannot be rewritten at the end, so it says closed from the start.
             file.write(self._header(closed=not file.seekable()))
         except OSError as error:
             file.close()
@@ -71,7 +95,7 @@ class Recording:
             return header
         import gzip
 
-        return gzip.compress(header, compresslevel=0, mtime=0)  # stored, so that both states have one length
+        return gzip.compress(header, compresslevel=0, mtime=0)  # not compressed, so both headers have one length
 
     def _warn(self, code: int) -> None:
         message = f"the trace {printable(self._name)} is incomplete, as its recording stopped: {os.strerror(code)}"
@@ -89,6 +113,10 @@ class Recording:
         rows = ffi.new("uint64_t *")
         code = lib.cp_recorder_stop(recorder, rows)
         self.rows = rows[0]
+        if self._pid == os.getpid():
+            if self._wants_peaks:
+                self.peaks = read_peaks(self._usage)
+            lib.cp_usage_delete(self._usage)
         if self._file:
             try:
                 with self._file:
@@ -106,7 +134,7 @@ def record(path: str | os.PathLike[str], *, sites: bool = True) -> Iterator[None
 
     Args:
         path: The file, which is replaced if it exists. It is gzipped if its name ends in `.gz`.
-        sites: Whether to note the line of Python that allocates each block.
+        sites: Whether to note the Python stack that allocates each block.
     """
     name = os.fsdecode(path)
     recording = Recording(open(name, "wb", buffering=0), name, sites=sites)  # noqa: SIM115, PTH123

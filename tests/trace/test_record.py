@@ -14,6 +14,8 @@ import pytest
 from support import run_python
 
 import cupool
+from cupool._alloc import call_sites
+from cupool.trace import Recording, SiteUse
 from cupool.trace._readers._read import open_log, read
 from cupool.trace._report._summarise import summarise
 
@@ -147,6 +149,46 @@ def test_recording_keeps_no_array_alive(pool, cupy, tmp_path):
 
     with cupool.record(tmp_path / "job.csv"):
         assert work()[0]() is None
+
+
+def test_stacks_are_kept_with_no_recording(pool, cupy):
+    def make():
+        return cupy.ones(5), here()
+
+    call_sites.keep()
+    call_sites.keep()
+    call_sites.release()
+    try:
+        recording = Recording(peaks=True)
+        recording.stop()
+        (kept, site), caller = make(), here()
+    finally:
+        call_sites.release()
+    later = cupy.ones(3)
+    recording = Recording(peaks=True)
+    recording.stop()
+    (stack, *amount), (no_stack, *other) = recording.peaks.stacks
+    assert (amount, other) == ([kept.nbytes, 1], [later.nbytes, 1])
+    assert (call_sites.name(stack), call_sites.callers(stack)[0], call_sites.passes(stack)) == (site, caller, 1)
+    assert call_sites.stack(stack)[-3:-1] == (caller, site)
+    assert call_sites.stack(stack)[-1].endswith("(ones)")
+    assert call_sites.stack(no_stack) == ()
+
+
+def test_peaks_with_no_file(pool, tmp_path):
+    earlier = pool.malloc(1000)
+    with cupool.record(tmp_path / "job.csv"):
+        everything, new = Recording(peaks=True), Recording(peaks=True, count_earlier=False)
+        first, site = pool.malloc(30), here()
+        del earlier
+        pool.malloc(500)
+        everything.stop()
+        new.stop()
+    del first
+    assert (everything.peaks.live_bytes, everything.peaks.start_bytes, everything.peaks.end_bytes) == (1030, 1000, 30)
+    assert everything.peaks.sites == [SiteUse("(no call site)", 1000, 1), SiteUse(site, 30, 1)]
+    assert (new.peaks.live_bytes, new.peaks.start_bytes, new.peaks.end_bytes) == (530, 0, 30)
+    assert [use.bytes for use in new.peaks.sites] == [500, 30]
 
 
 def test_a_bad_path_fails_at_once(pool, tmp_path):

@@ -195,8 +195,8 @@ class Table:
     def _assume_header(self, row: bytes, layouts: Sequence[Sequence[str]]) -> None:
         """For the end of a log, as `tail` gives it."""
         width = len(_header_cells(row, ","))
-        is_ours = width == len(_format.TITLES) + 1
-        self.titles = list(_format.TITLES if is_ours else _format.RMM_TITLES)
+        ours = {len(titles) + 1: titles for titles in (_format.VERSION_1_TITLES, _format.TITLES)}
+        self.titles = list(ours.get(width, _format.RMM_TITLES))
         self.titles += [""] * (width - len(self.titles))
         self.names = [title.lower() for title in self.titles]
         self.layout = next(layout for layout in layouts if set(layout) <= set(self.names))

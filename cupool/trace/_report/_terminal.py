@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from cupool._util.sites import site_lines
+from cupool._util.sizes import exact_bytes as exact_bytes
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural
 from cupool.trace._report._summary import Block, Summary
@@ -10,10 +11,6 @@ from cupool.trace._report._summary import Block, Summary
 
 def _block_lines(blocks: Sequence[Block]) -> list[str]:
     return ["  " + ", ".join(format_bytes(block.bytes) for block in blocks[:8]) + (", ..." if len(blocks) > 8 else "")]
-
-
-def exact_bytes(count: int) -> str:
-    return format_bytes(count) if count < 1024 else f"{format_bytes(count)} ({count:,} bytes)"
 
 
 def report_lines(summary: Summary) -> list[str]:

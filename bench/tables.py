@@ -95,13 +95,10 @@ class Tables:
                     figures |= {name: statistics.geometric_mean(values), f"worst_{name}": max(values)}
                 pools.append((title, figures))
         count = f"{len(self.paths)} traces"
-        yield from header(count, "peak (worst)", "fit (worst)", "mappings", "their estimated cost, s", "waits (worst)")
+        yield from header(count, "peak (worst)", "fit (worst)", "mappings", "waits (worst)")
         for title, row in pools:
-            cost = row["mappings"] * _run.SECONDS_PER_MAPPING
             waits = "{waits:,} ({worst_waits:,})".format(**row) if "waits" in row else "-"
-            yield line(
-                title, with_worst(row, "peak"), with_worst(row, "fit"), f"{row['mappings']:,}", f"{cost:.2f}", waits
-            )
+            yield line(title, with_worst(row, "peak"), with_worst(row, "fit"), f"{row['mappings']:,}", waits)
 
     def traces(self):
         best = self._rival("torch_expandable", self._names())

@@ -1,6 +1,7 @@
 """`cupool bench`, on traces small enough that the right figures can be worked out by hand."""
 
 import contextlib
+import ctypes
 import gzip
 import json
 import math
@@ -12,7 +13,7 @@ from support import run_python
 
 import cupool
 from cupool.cli import main
-from cupool.cli._bench import _contenders, _machine, _measure, _run, _script, _terminal
+from cupool.cli._bench import _contenders, _machine, _measure, _programs, _run, _script, _terminal
 
 MiB = 2**20
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
@@ -65,10 +66,26 @@ def test_cupys_figures_are_those_worked_out_by_hand(write):
     assert (row["peak_bytes"], row["mappings"], row["waits"], row["last_pass_mappings"]) == (300 * MiB, 2, 0, 0)
     assert row["peak"] == 300 / 202
     assert 300 * MiB <= row["fit_bytes"] <= 300 * MiB * 1.0025
-    assert row["estimated_mapping_seconds"] == pytest.approx(140e-6)
+    assert row["driver_seconds"] == row["estimated_mapping_seconds"] == pytest.approx(286e-6)
     ours = trace["pools"]["cupool"]
     assert 202 * MiB <= ours["fit_bytes"] <= ours["peak_bytes"] < 230 * MiB
     assert ours["cold_vs_cupy"] == ours["cold_seconds"] / row["cold_seconds"]
+
+
+def test_times_include_what_the_driver_calls_cost(write):
+    trace = write([("a", 100 * 1024 * MiB)])
+    free, slow = (pools(trace, "--no-fit", "--costs", costs)["CuPy"] for costs in ("free", "slow"))
+    assert free["driver_seconds"] == 0
+    assert slow["cold_seconds"] > slow["driver_seconds"] == pytest.approx(102_400 * 34.2e-6 + 30e-6)
+
+
+def test_a_replay_moves_the_clock_by_the_least_gpu_time(write):
+    clock = ctypes.CDLL("libcuda.so.1").cusim_clock
+    clock.restype = ctypes.c_uint64
+    script = _script.load(write([("a", 3 * 10**10), ("a", 0), ("b", 8)]))
+    start = clock()
+    assert _measure.completes(_machine.Simulator(), script, _contenders.cupool(), 2**40)
+    assert clock() - start == 20_000_000 + 5_000
 
 
 def test_fit_is_below_the_peak_where_the_pool_can_give_memory_back(write):
@@ -260,9 +277,12 @@ def test_the_gpu_is_chosen_when_its_driver_starts(monkeypatch, problem, simulate
 
 
 def test_with_no_argument_in_a_new_process():
-    child = run_python("from cupool.cli import main; main()", {"CUDA_VISIBLE_DEVICES": ""}, args=["bench", "--json"])
+    child = run_python(
+        "from cupool.cli import main; main()", {"CUDA_VISIBLE_DEVICES": ""}, args=["bench", "--json", "--no-fit"]
+    )
     result = json.loads(child.stdout)
     assert result["simulated"] and len(result["traces"]) == len(_script.BUNDLED) >= 3
+    assert [program["name"] for program in result["programs"]] == list(_programs.PROGRAMS)
     assert result["summary"]["cupool"]["peak"] < result["summary"]["CuPy"]["peak"]
 
 
@@ -277,7 +297,7 @@ def test_without_cupy_it_measures_cupool_alone(write):
         assert alone["cupool"][key] == through_cupy["cupool"][key]
 
 
-def test_the_bundled_traces_are_copies_of_the_full_sets():
+def test_the_bundled_traces_are_stored_once():
     for path in _script.BUNDLED:
-        (original,) = (REPOSITORY / "bench" / "traces").rglob(path.name)
-        assert path.read_bytes() == original.read_bytes()
+        (link,) = (REPOSITORY / "bench" / "traces").rglob(path.name)
+        assert link.is_symlink() and link.read_bytes() == path.read_bytes()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from cupool._alloc.options import DEFAULT_SLACK
 from cupool._alloc.pool import MemoryPool
 from cupool._cupy import binding
 
@@ -19,6 +20,7 @@ class OpenPool:
     allocate: Callable[[int], object]
     counts: Callable[[], tuple[int | None, int | None]] = lambda: (None, None)
     """Its own count of mappings and of waits, for where the driver keeps none."""
+    trim: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ class Contender:
     takes_limit: bool = True
 
 
-def cupool(backend: str, slack: float, through_cupy: bool = True) -> Contender:
-    return Contender(CUPOOL, functools.partial(_open_cupool if through_cupy else _open_core, backend, slack))
+def cupool(backend: str = "auto", slack: float = DEFAULT_SLACK, through_cupy: bool = True, **options: Any) -> Contender:
+    """`options` are further arguments of `MemoryPool`."""
+    options |= {"backend": backend, "slack": slack}
+    return Contender(CUPOOL, functools.partial(_open_cupool if through_cupy else _open_core, options))
 
 
 def rivals(on_gpu: bool) -> list[Contender]:
@@ -73,11 +77,11 @@ def _own_counts(pool: MemoryPool) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _open_cupool(backend: str, slack: float, limit: int) -> Iterator[OpenPool]:
-    pool = MemoryPool(backend, limit, slack=slack)
+def _open_cupool(options: dict[str, Any], limit: int) -> Iterator[OpenPool]:
+    pool = MemoryPool(limit=limit, **options)
     pool.total_bytes()  # binds to CuPy and starts the context, which no pass should pay for
     with _hooked(pool) as allocate:
-        yield OpenPool(allocate, functools.partial(_own_counts, pool))
+        yield OpenPool(allocate, functools.partial(_own_counts, pool), pool.free_all_blocks)
 
 
 class _PoolWithoutCupy(MemoryPool):
@@ -86,8 +90,8 @@ class _PoolWithoutCupy(MemoryPool):
 
 
 @contextlib.contextmanager
-def _open_core(backend: str, slack: float, limit: int) -> Iterator[OpenPool]:
-    pool = _PoolWithoutCupy(backend, limit, slack=slack)
+def _open_core(options: dict[str, Any], limit: int) -> Iterator[OpenPool]:
+    pool = _PoolWithoutCupy(limit=limit, **options)
     device = pool.device(0)
     try:
         yield OpenPool(lambda size: pool._take(size, 0))
@@ -108,7 +112,7 @@ def _open_cupy(limit: int) -> Iterator[OpenPool]:
     pool = cuda.MemoryPool(counted_malloc)
     pool.set_limit(limit)
     with _hooked(pool) as allocate:
-        yield OpenPool(allocate, lambda: (mappings, None))
+        yield OpenPool(allocate, lambda: (mappings, None), pool.free_all_blocks)
 
 
 @contextlib.contextmanager

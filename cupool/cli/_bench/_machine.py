@@ -5,6 +5,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from cupool import sim
 from cupool._cupy import binding
@@ -14,6 +15,7 @@ from cupool.cli._bench._contenders import Contender, OpenPool
 
 Counts = tuple[int | None, int | None]
 Switch = Callable[[], object]
+PROFILES = ("optimistic", "typical", "slow", "blocking")
 
 
 class Machine(abc.ABC):
@@ -45,6 +47,14 @@ class Machine(abc.ABC):
     def catch_up(self) -> None:
         """Let every stream finish its work."""
 
+    @abc.abstractmethod
+    def work(self, seconds: float) -> None:
+        """Let the time pass that the program's kernels would take, without counting it."""
+
+    @abc.abstractmethod
+    def modelled_seconds(self) -> float | None:
+        """What driver calls have cost, where `clock` leaves that out."""
+
     @contextlib.contextmanager
     def streams(self, count: int) -> Iterator[list[Switch]]:
         """The default stream and `count - 1` new ones, each as the call that makes it current."""
@@ -67,10 +77,15 @@ class Simulator(Machine):
     clock = time.thread_time
     _PLENTY = 4 * 2**40
 
-    def __init__(self, busy: bool = False) -> None:
+    def __init__(self, busy: bool = False, costs: str = "free", lazy: bool = False) -> None:
+        """`costs` is "free" or one of PROFILES. `lazy` is for programs, which say when they wait for the GPU."""
         self._busy = busy
         self._base = 0
-        self.has_cupy = _probe.start_simulator(capacity=self._PLENTY, data=False, streams="busy" if busy else "eager")
+        self._options: dict[str, Any] = {
+            "streams": "busy" if busy else "lazy" if lazy else "eager",
+            "costs": None if costs == "free" else costs,
+        }
+        self.has_cupy = _probe.start_simulator(capacity=self._PLENTY, data=False, streams=self._options["streams"])
 
     def room(self) -> int:
         return self._PLENTY
@@ -78,7 +93,7 @@ class Simulator(Machine):
     @contextlib.contextmanager
     def fresh(self, contender: Contender, capacity: int | None) -> Iterator[OpenPool]:
         self._base = sim.held_bytes()
-        sim.configure(capacity=self._base + (capacity or self._PLENTY))
+        sim.configure(capacity=self._base + (capacity or self._PLENTY), **self._options)
         try:
             with contender.open(0) as pool:
                 sim.reset()
@@ -100,6 +115,12 @@ class Simulator(Machine):
 
     def catch_up(self) -> None:
         sim.drain()
+
+    def work(self, seconds: float) -> None:
+        sim.advance(seconds)
+
+    def modelled_seconds(self) -> float:
+        return sim.driver_seconds()
 
     @contextlib.contextmanager
     def streams(self, count: int) -> Iterator[list[Switch]]:
@@ -154,9 +175,15 @@ class Gpu(Machine):
     def catch_up(self) -> None:
         self._runtime.deviceSynchronize()
 
+    def work(self, seconds: float) -> None:
+        """A real clock cannot be moved, so the pools see a program that does nothing but allocate."""
 
-def choose(simulate: bool = False, busy: bool = False) -> Machine:
+    def modelled_seconds(self) -> None:
+        return None
+
+
+def choose(simulate: bool = False, busy: bool = False, costs: str = "free") -> Machine:
     """The GPU if CuPy can drive one, unless the options need the simulator."""
     if simulate or busy or sim.enabled() or not _probe.cupy_is_installed() or _probe.driver_problem():
-        return Simulator(busy)
+        return Simulator(busy, costs)
     return Gpu()

@@ -4,10 +4,11 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cupool._util.sizes import format_bytes
 from cupool.cli._bench._contenders import CUPOOL, Contender, OpenPool
-from cupool.cli._bench._machine import Counts, Machine
+from cupool.cli._bench._machine import Machine
 from cupool.cli._bench._script import Script, play
 
 FIT_STEP = 1.0025
@@ -24,12 +25,21 @@ class Measurement:
     cold_seconds: float | None = None
     warm_seconds: float | None = None
     """The fastest of the later passes."""
+    driver_seconds: float | None = None
+    """The part of `cold_seconds` that is the modelled cost of driver calls."""
     last_pass_mappings: int | None = None
     all_passes_peak_bytes: int | None = None
     held: list[int] | None = None
     """The bytes held after each allocation."""
     problem: str | None = None
     """Why there are no figures."""
+
+
+class _Pass(NamedTuple):
+    seconds: float
+    driver_seconds: float | None
+    mappings: int | None
+    waits: int | None
 
 
 class _Replay:
@@ -39,15 +49,14 @@ class _Replay:
         self._machine, self._script, self._pool, self._switches = machine, script, pool, switches
         self.live: list[object] = [None] * script.trace.blocks
 
-    def timed(self) -> tuple[float, Counts]:
-        """One pass: its seconds, mappings and waits."""
+    def timed(self) -> _Pass:
         before = self._machine.counts(self._pool)
-        seconds = self._play(self._pool.allocate)
+        seconds, driver_seconds = self._play(self._pool.allocate)
         mappings, waits = (
             None if now is None or then is None else now - then
             for now, then in zip(self._machine.counts(self._pool), before, strict=True)
         )
-        return seconds, (mappings, waits)
+        return _Pass(seconds + (driver_seconds or 0), driver_seconds, mappings, waits)
 
     def watched(self) -> list[int]:
         """One pass: the bytes held after each allocation."""
@@ -61,12 +70,16 @@ class _Replay:
         self._play(allocate)
         return held
 
-    def _play(self, allocate: Callable[[int], object]) -> float:
+    def _play(self, allocate: Callable[[int], object]) -> tuple[float, float | None]:
+        """The seconds measured, and the seconds modelled."""
+        modelled = self._machine.modelled_seconds()
         start = self._machine.clock()
-        play(self._script.runs, self.live, allocate, self._switches, self._machine.catch_up)
+        play(self._script.runs, self.live, allocate, self._switches, self._machine)
         seconds = self._machine.clock() - start
-        play(self._script.leftovers, self.live, allocate, self._switches, self._machine.catch_up)
-        return seconds
+        if modelled is not None:
+            modelled = (self._machine.modelled_seconds() or 0) - modelled
+        play(self._script.leftovers, self.live, allocate, self._switches, self._machine)
+        return seconds, modelled
 
 
 @contextlib.contextmanager
@@ -104,7 +117,7 @@ def _measure(
     machine: Machine, script: Script, contender: Contender, passes: int, fit: bool, watch: bool
 ) -> Measurement:
     with _replay(machine, script, contender) as replay:
-        cold_seconds, (mappings, waits) = replay.timed()
+        cold = replay.timed()
         peak = machine.peak()
         later = [replay.timed() for _ in range(passes - 1)]
         all_passes_peak = machine.peak()
@@ -120,11 +133,12 @@ def _measure(
     return Measurement(
         peak_bytes=peak,
         fit_bytes=_fit(machine, script, contender, peak) if can_fit else None,
-        mappings=mappings,
-        waits=waits,
-        cold_seconds=cold_seconds,
-        warm_seconds=min((seconds for seconds, _ in later), default=None),
-        last_pass_mappings=later[-1][1][0] if later else mappings,
+        mappings=cold.mappings,
+        waits=cold.waits,
+        cold_seconds=cold.seconds,
+        warm_seconds=min((warm.seconds for warm in later), default=None),
+        driver_seconds=cold.driver_seconds,
+        last_pass_mappings=[cold, *later][-1].mappings,
         all_passes_peak_bytes=all_passes_peak,
         held=held if watch else None,
     )

@@ -1,4 +1,4 @@
-"""Runs every pool on every trace, and gathers the figures."""
+"""Runs every pool on every trace and program, and gathers the figures."""
 
 import contextlib
 import gc
@@ -14,15 +14,22 @@ from cupool._alloc.options import DEFAULT_SLACK, device_options
 from cupool._cupy import binding
 from cupool._util.errors import CupoolError
 from cupool.cli import _probe
-from cupool.cli._bench import _contenders, _machine, _script
+from cupool.cli._bench import _compare, _contenders, _machine, _script
 from cupool.cli._bench._contenders import CUPY
 from cupool.cli._bench._measure import Measurement, measure
-
-SECONDS_PER_MAPPING = 70e-6
-"""A published cost of creating and mapping one chunk. It serves only for estimates, where no real driver is timed."""
+from cupool.cli._bench._programs import PROGRAMS
 
 _GEOMETRIC = ("peak", "fit", "all_passes_peak", "cold_vs_cupy", "warm_vs_cupy")
-_SUMMED = ("mappings", "waits", "last_pass_mappings", "cold_seconds", "warm_seconds", "estimated_mapping_seconds")
+_SUMMED = (
+    "mappings",
+    "waits",
+    "last_pass_mappings",
+    "cold_seconds",
+    "warm_seconds",
+    "driver_seconds",
+    "estimated_mapping_seconds",
+)
+_EVENTS_IN_A_PROGRAM = 10_000  # roughly, for the progress bar
 Figures = dict[str, Any]
 
 
@@ -35,6 +42,8 @@ class Settings:
     catch_up: int | None = None
     fit: bool = True
     rivals: bool = True
+    costs: str = "free"
+    programs: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Results:
     machine: _machine.Machine
     settings: Settings
     traces: list[tuple[_script.Script, dict[str, Measurement]]]
+    programs: list[Figures]
     notes: list[str]
 
     def as_json(self) -> Figures:
@@ -64,12 +74,12 @@ class Results:
             "settings": asdict(self.settings) | {"slack": slack if math.isfinite(slack) else "inf"},
             "notes": self.notes,
             "traces": traces,
-            "summary": summarise([trace["pools"] for trace in traces]),
+            "summary": summarise([trace["pools"] for trace in traces]) if traces else {},
+            "programs": self.programs,
         }
 
     def _figures(self, script: _script.Script, row: Measurement, cupy: Measurement | None) -> Figures:
         live, cupy = script.trace.peak_live_bytes, cupy or Measurement()
-        estimate = self.machine.simulated and row.mappings is not None
         return {
             "peak": _ratio(row.peak_bytes, live),
             "fit": _ratio(row.fit_bytes, live),
@@ -77,7 +87,7 @@ class Results:
             **{name: value for name, value in vars(row).items() if name != "held"},
             "cold_vs_cupy": _ratio(row.cold_seconds, cupy.cold_seconds),
             "warm_vs_cupy": _ratio(row.warm_seconds, cupy.warm_seconds),
-            "estimated_mapping_seconds": (row.mappings or 0) * SECONDS_PER_MAPPING if estimate else None,
+            "estimated_mapping_seconds": row.driver_seconds,  # its name in earlier releases
         }
 
 
@@ -106,7 +116,7 @@ def summarise(traces: Sequence[dict[str, Figures]]) -> dict[str, Figures]:
 
 
 @contextlib.contextmanager
-def _quick_collections() -> Iterator[None]:
+def quick_collections() -> Iterator[None]:
     """A pool that runs out of memory collects garbage, and the fit search has it do so thousands of times."""
     frozen_before = gc.get_freeze_count()
     gc.collect()
@@ -155,11 +165,18 @@ def run(
         notes.append("CUPOOL_DEBUG is set, which costs cupool time and memory.")
 
     traces: list[tuple[_script.Script, dict[str, Measurement]]] = [(script, {}) for script in scripts]
-    done, total = 0, sum(len(script.trace) for script in scripts) * len(contenders)
-    with _quick_collections(), _no_limit_from_environment():
+    programs = PROGRAMS if settings.programs else {}
+    done = 0
+    total = sum(len(script.trace) for script in scripts) * len(contenders) + len(programs) * _EVENTS_IN_A_PROGRAM
+    with quick_collections(), _no_limit_from_environment():
         for script, rows in traces:
             for contender in contenders:
                 on_step(f"{script.name} on {contender.name}", done, total)
                 rows[contender.name] = measure(machine, script, contender, settings.passes, settings.fit, watch)
                 done += len(script.trace)
-    return Results(machine, replace(settings, backend=options.backend), traces, notes)
+        compared = []
+        for name, program in programs.items():
+            on_step(name, done, total)
+            compared.append({"name": name, **_compare.compare(program, contenders[0], settings.fit)})
+            done += _EVENTS_IN_A_PROGRAM
+    return Results(machine, replace(settings, backend=options.backend), traces, compared, notes)

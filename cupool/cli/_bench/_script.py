@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupool._util.errors import InputError
+from cupool.cli._bench._job import least_gpu_seconds
+from cupool.cli._bench._machine import Machine
 from cupool.trace._model import Trace
 from cupool.trace._readers._read import read_trace
 
 BUNDLED = tuple(sorted(Path(__file__).with_name("traces").glob("*.csv.gz")))
+_TICK_SECONDS = 0.002  # the clock moves in steps, so that moving it adds little to the time of a replay
 
 
 class Run(NamedTuple):
@@ -21,7 +24,8 @@ class Run(NamedTuple):
     stream: int
     blocks: list[int]
     sizes: list[int]
-    then_catch_up: bool = False
+    gpu_seconds: float
+    then_catch_up: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +68,12 @@ def load(path: Path, catch_up: int | None = None) -> Script:
 
 def _runs(stream: Any, block: Any, size: Any, catch_up: int | None) -> list[Run]:
     pauses = range(catch_up, len(stream) + 1, catch_up) if catch_up else range(0)
-    edges = sorted({0, len(stream), *pauses, *(np.flatnonzero(np.diff(stream)) + 1).tolist()})
+    blocks, sizes = block.tolist(), size.tolist()
+    seconds = [least_gpu_seconds(size) if size else 0.0 for size in sizes]
+    changes = (np.diff(stream) != 0) | (np.diff(np.cumsum(seconds) // _TICK_SECONDS) != 0)
+    edges = sorted({0, len(stream), *pauses, *(np.flatnonzero(changes) + 1).tolist()})
     return [
-        Run(int(stream[start]), block[start:end].tolist(), size[start:end].tolist(), end in pauses)
+        Run(int(stream[start]), blocks[start:end], sizes[start:end], sum(seconds[start:end]), end in pauses)
         for start, end in itertools.pairwise(edges)
     ]
 
@@ -76,12 +83,13 @@ def play(
     live: list[object],
     allocate: Callable[[int], object],
     switches: Sequence[Callable[[], object]],
-    catch_up: Callable[[], None],
+    machine: Machine,
 ) -> None:
     """`live` holds each block's only reference, so dropping it is the free. `switches` make each stream current."""
-    for stream, blocks, sizes, then_catch_up in runs:
+    for stream, blocks, sizes, gpu_seconds, then_catch_up in runs:
         switches[stream]()
         for block, size in zip(blocks, sizes, strict=True):
             live[block] = allocate(size) if size else None
+        machine.work(gpu_seconds)
         if then_catch_up:
-            catch_up()
+            machine.catch_up()

@@ -5,16 +5,61 @@ from collections.abc import Iterator
 
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural, printable
-from cupool.cli._bench._contenders import CUPY
-from cupool.cli._bench._run import SECONDS_PER_MAPPING, Figures
+from cupool.cli._bench._contenders import CUPOOL, CUPY
+from cupool.cli._bench._machine import PROFILES
+from cupool.cli._bench._run import Figures
 
 _WIDTH = 100
+_BOUNDS = {"fit_bytes": "fit", "held_bytes": "held", "driver_seconds": "time"}
 
 
 def report_lines(result: Figures) -> Iterator[str]:
     """`result` is `Results.as_json()`."""
-    passes, summary = result["settings"]["passes"], result["summary"]
     yield from textwrap.wrap(_heading(result), _WIDTH)
+    if result["traces"]:
+        yield from _trace_lines(result)
+    if result["programs"]:
+        yield from program_lines(result["programs"])
+
+
+def program_lines(programs: list[Figures]) -> Iterator[str]:
+    """Each program is its name, and the figures from `_compare.compare`."""
+    yield ""
+    rows: list[str | list[str]] = [["", "fit", "held", "mappings", *(f"{costs} s" for costs in PROFILES), "waits", ""]]
+    for program in programs:
+        live, bounds = program["live_bytes"], program["bounds"]
+        rows.append(f"{program['name']}: {format_bytes(live)} live")
+        rows += [[*_program_cells(name, row, live), ""] for name, row in program["pools"].items()]
+        broken = ", ".join(_BOUNDS[name] for name in program["broken"])
+        bound = bounds | {"mappings": "", "waits": {"blocking": ""}}
+        bound["driver_seconds"] = dict.fromkeys(PROFILES, "") | {"typical": bounds["driver_seconds"]}
+        rows.append([*_program_cells("bound", bound, live), f"broken: {broken}" if broken else ""])
+        rows += [f"  {name}, {problem}" for name, row in program["pools"].items() for problem in row["problems"]]
+    yield from _aligned(rows)
+    yield ""
+    yield "fit: the smallest device that will do ÷ the most bytes live. held: the most held on 80 GiB ÷ the same."
+    yield "s: the modelled time in the driver, by profile. waits: for the GPU, under the blocking profile."
+    yield f"bound: the most that {CUPOOL} allows itself, given {CUPY}'s figures."
+
+
+def _program_cells(name: str, row: Figures, live: int) -> list[str]:
+    return [
+        f"  {name}",
+        *(_number(row[key], ".3f", 1 / live) for key in ("fit_bytes", "held_bytes")),
+        _number(row["mappings"], ",.0f"),
+        *(_number(row["driver_seconds"][costs], ".3f") for costs in PROFILES),
+        _number(row["waits"]["blocking"], ",.0f"),
+    ]
+
+
+def _number(value: float | str | None, style: str, scale: float = 1) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else format(value * scale, style)
+
+
+def _trace_lines(result: Figures) -> Iterator[str]:
+    passes, summary = result["settings"]["passes"], result["summary"]
     yield ""
     titles = ["", "peak", "fit", "mappings", "waits", "cold ms", "×CuPy", "warm ms", "×CuPy", "peak*", "maps*"]
     rows: list[str | list[str]] = [titles]
@@ -40,9 +85,8 @@ def report_lines(result: Figures) -> Iterator[str]:
     yield "cold: the first pass on a new pool. warm: the fastest later one. ×CuPy: time ÷ CuPy's time."
     yield f"peak*: over {'the one pass' if passes == 1 else f'all {passes} passes'}. maps*: mappings in the last pass."
     if result["simulated"] and summary:
-        costs = ", ".join(f"{name} {row['estimated_mapping_seconds']:.2f} s" for name, row in summary.items())
-        each = f"{SECONDS_PER_MAPPING * 1e6:.0f} µs"
-        yield from textwrap.wrap(f"Estimate, not measured: at {each} a mapping, the cold passes add {costs}.", _WIDTH)
+        costs = ", ".join(f"{name} {row['driver_seconds']:.2f} s" for name, row in summary.items())
+        yield from textwrap.wrap(f"Estimate, not measured: of the cold passes, driver calls take {costs}.", _WIDTH)
 
 
 def _heading(result: Figures) -> str:
@@ -53,18 +97,19 @@ def _heading(result: Figures) -> str:
         return f"On {result['device']}: {pools}."
     state = "busy" if settings["busy"] else "idle"
     state += f", catching up every {plural(settings['catch_up'], 'event')}" if settings["catch_up"] else ""
-    return (
-        f"On the simulator, not a GPU: {pools}. The simulated GPU is {state}. "
-        "Times are CPU times, and leave out what a real driver's calls cost."
-    )
+    if not result["traces"]:
+        return f"On the simulator, not a GPU: {pools}."
+    costs = f"plus the cost of driver calls by the {settings['costs']} profile"
+    if settings["costs"] == "free":
+        costs = "and leave out what a real driver's calls cost"
+    return f"On the simulator, not a GPU: {pools}. The simulated GPU is {state}. Times are CPU times, {costs}."
 
 
 def _cells(name: str, row: Figures) -> list[str]:
     def cell(key: str, style: str, scale: int = 1) -> str:
-        value = row[key]
         if name == CUPY and key.endswith("_vs_cupy"):
             return ""
-        return "-" if value is None else value if isinstance(value, str) else format(value * scale, style)
+        return _number(row[key], style, scale)
 
     return [
         f"  {name}",

@@ -20,6 +20,16 @@ from cupool.cli import _output
 @click.option("--busy", is_flag=True, help="Simulate a GPU that finishes its work only when waited for.")
 @click.option("--catch-up", type=click.IntRange(1), metavar="N", help="As --busy, but it also finishes every N events.")
 @click.option(
+    "--costs",
+    type=click.Choice(["free", "optimistic", "typical", "slow", "blocking"]),
+    help="Simulate driver calls that cost this much.  [default: typical]",
+)
+@click.option(
+    "--programs/--no-programs",
+    default=None,
+    help="Run the bundled programs in place of the bundled traces, or not at all. They need the simulator.",
+)
+@click.option(
     "--plot", type=_output.output_path, metavar="FILE", help="Draw memory held over time: .png, .svg or .pdf."
 )
 @_output.json_option
@@ -34,6 +44,8 @@ def command(
     simulate: bool,
     busy: bool,
     catch_up: int | None,
+    costs: str | None,
+    programs: bool | None,
     plot: Path | None,
     as_json: bool,
     force: bool,
@@ -41,7 +53,8 @@ def command(
     """Compare cupool with CuPy's pool on allocation traces.
 
     TRACE comes from `cupool run --trace`, or is an RMM log or a PyTorch memory snapshot. With none, a few bundled
-    traces are replayed. This uses the GPU if there is one, and the simulator otherwise.
+    traces are replayed, and on the simulator some programs are run too. This uses the GPU if there is one, and the
+    simulator otherwise.
     """
     from cupool._util.files import write_whole
     from cupool._util.text import printable
@@ -53,9 +66,18 @@ def command(
         kind = _plot.file_format(plot)
         if plot.resolve() in {trace.resolve() for trace in traces}:
             raise click.UsageError("the plot and the traces must be different files")
+        if programs and not traces:
+            raise click.UsageError("--plot draws traces, and --programs alone replays none")
     _output.check_output(plot, force)
 
-    settings = _run.Settings(backend, slack, passes, busy or bool(catch_up), catch_up, fit, rivals)
+    busy = busy or bool(catch_up)
+    machine = _machine.choose(simulate or bool(costs or programs), busy, costs or "typical")
+    if programs and not (machine.has_cupy and rivals):
+        raise click.UsageError("--programs compares with CuPy's pool, so it needs CuPy and cannot go with --no-rivals")
+    paths = traces if traces or programs else _script.BUNDLED
+    if programs is None:
+        programs = not traces and machine.simulated and machine.has_cupy and rivals
+    settings = _run.Settings(backend, slack, passes, busy, catch_up, fit, rivals, costs or "typical", programs)
     with _output.progress() as progress:
         task = progress.add_task("Starting", total=None)
 
@@ -63,8 +85,7 @@ def command(
             # rich reads a description as markup, and a file's name must stay text.
             progress.update(task, description=escape(printable(label, 50)), completed=done, total=total)
 
-        machine = _machine.choose(simulate, settings.busy)
-        results = _run.run(traces or _script.BUNDLED, settings, machine, bool(plot), show)
+        results = _run.run(paths, settings, machine, bool(plot), show)
     for note in results.notes:
         click.echo(f"Warning: {note}", err=True)
     figures = results.as_json()

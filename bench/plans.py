@@ -18,8 +18,7 @@ import numpy as np
 from plan_inputs import Rows, generate
 
 from cupool.plan import Plan, plan_blobs, plan_offsets
-from cupool.trace._model import Trace
-from cupool.trace._readers._read import read
+from cupool.trace import Trace, read
 
 MEMORY_LIMIT = 4 * 2**30
 # Given more threads, even on one core, supermalloc also aims straight at the bound.

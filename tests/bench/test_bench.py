@@ -129,6 +129,19 @@ def test_the_gpus_pace_decides_what_streams_can_share(write):
     assert pools(trace, "--catch-up", 2)["cupool"]["peak"] < 1.5
 
 
+@pytest.mark.parametrize(
+    ("sync", "shares"),
+    [("device", True), ("stream:0x5", True), ("record:1:0x5 wait:1:0x9 stream:0x9", True), ("event:1", False)],
+)
+def test_a_trace_that_says_when_it_waited_sets_the_gpus_pace(tmp_path, sync, shares):
+    rows = [("allocate", 5, ""), ("free", 5, ""), ("allocate", 6, sync)]
+    lines = [f"1,00:00:00.0,{action},0x100,{64 * MiB},{stream:#x},{cell}\n" for action, stream, cell in rows]
+    (tmp_path / "t.csv").write_text(HEADER.replace("\n", ",Sync\n") + "".join(lines))
+    result = pools(tmp_path / "t.csv", "--no-fit")
+    assert (result["cupool"]["peak"] < 1.5) == shares
+    assert result["CuPy"]["waits"] == 0
+
+
 def test_a_stream_is_busy_again_once_the_trace_uses_it(cupy):
     machine = _machine.Simulator(busy=True)
     with machine.streams(2) as switches:
@@ -213,6 +226,7 @@ def test_the_plots_data(write):
     [
         (HEADER + "1,00:00:00.0,allocate,0x10,8,0\n1,00:00:00.0,allocate,0x20,many,0\n", "line 3"),
         (HEADER, "bad.csv"),
+        (HEADER.replace("\n", ",Sync\n") + "1,00:00:00.0,allocate,0x10,8,0,stream\n", "'stream' in the Sync column"),
         ("id,lower,upper,size\na,0,1,8\n", "lifetimes"),
         (HEADER + "".join(f"1,00:00:00.0,allocate,{n:#x},{2**62},0\n" for n in (16, 32, 48)), "bad.csv"),
         (None, "bad.csv"),

@@ -33,3 +33,11 @@ def test_every_table_is_made_and_has_a_place_in_the_page(monkeypatch):
         assert f"<!-- {name} -->\n\n{table}\n\n<!-- end -->" in page
     assert "| PyTorch | 1.392 (1.392) | 1.124 (1.124) | 21 |" in page
     assert "| finish every 400 events | cupool |" in page
+
+
+def test_misses_times_requests_that_go_to_the_driver(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    script = importlib.import_module("misses")
+    rows = script.measure(scale=10, rounds=1)
+    assert all(min(row["driver_calls"]) >= 1 for row in rows)
+    assert len(list(script.table(rows))) == 2 + len(script.CASES)

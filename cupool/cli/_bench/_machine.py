@@ -55,6 +55,10 @@ class Machine(abc.ABC):
     def modelled_seconds(self) -> float | None:
         """What driver calls have cost, where `clock` leaves that out."""
 
+    def paced_by_program(self) -> "Machine":
+        """This machine, for a trace that says when its program waited for the GPU."""
+        return self
+
     @contextlib.contextmanager
     def streams(self, count: int) -> Iterator[list[Switch]]:
         """The default stream and `count - 1` new ones, each as the call that makes it current."""
@@ -79,7 +83,8 @@ class Simulator(Machine):
 
     def __init__(self, busy: bool = False, costs: str = "free", lazy: bool = False) -> None:
         """`costs` is "free" or one of PROFILES. `lazy` is for programs, which say when they wait for the GPU."""
-        self._busy = busy
+        self._lags = busy or lazy
+        self._costs = costs
         self._base = 0
         self._options: dict[str, Any] = {
             "streams": "busy" if busy else "lazy" if lazy else "eager",
@@ -116,6 +121,9 @@ class Simulator(Machine):
     def catch_up(self) -> None:
         sim.drain()
 
+    def paced_by_program(self) -> "Simulator":
+        return Simulator(costs=self._costs, lazy=True)
+
     def work(self, seconds: float) -> None:
         sim.advance(seconds)
 
@@ -126,7 +134,7 @@ class Simulator(Machine):
     def streams(self, count: int) -> Iterator[list[Switch]]:
         """A stream that has caught up is busy again as soon as the trace uses it, as it would be in the program."""
         with super().streams(count) as switches:
-            if not (self._busy and self.has_cupy):
+            if not (self._lags and self.has_cupy):
                 yield switches
                 return
             cuda = binding.module().cuda

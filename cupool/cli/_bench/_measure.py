@@ -56,6 +56,8 @@ class _Replay:
             None if now is None or then is None else now - then
             for now, then in zip(self._machine.counts(self._pool), before, strict=True)
         )
+        if waits is not None and self._machine.simulated and self._machine.has_cupy:
+            waits -= self._script.own_waits
         return _Pass(seconds + (driver_seconds or 0), driver_seconds, mappings, waits)
 
     def watched(self) -> list[int]:
@@ -93,11 +95,16 @@ def _replay(machine: Machine, script: Script, contender: Contender, capacity: in
             replay.live.clear()
 
 
+def _suited(machine: Machine, script: Script) -> Machine:
+    return machine.paced_by_program() if script.own_waits else machine
+
+
 def measure(
     machine: Machine, script: Script, contender: Contender, passes: int = 3, fit: bool = True, watch: bool = False
 ) -> Measurement:
     """With `watch`, the result has the bytes held over time."""
     gc.collect()
+    machine = _suited(machine, script)
     room, live = machine.room(), script.trace.peak_live_bytes
     too_large = f"out of memory: {format_bytes(live)} is live at the peak, and the device has {format_bytes(room)} free"
     if live > room:
@@ -147,7 +154,7 @@ def _measure(
 def completes(machine: Machine, script: Script, contender: Contender, capacity: int) -> bool:
     """Whether a new pool gets through the trace on a device of that size."""
     try:
-        with _replay(machine, script, contender, capacity) as replay:
+        with _replay(_suited(machine, script), script, contender, capacity) as replay:
             replay.timed()
     except MemoryError:
         return False

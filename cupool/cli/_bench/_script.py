@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupool._util.errors import InputError
+from cupool.cli._bench import _syncs
 from cupool.cli._bench._job import least_gpu_seconds
 from cupool.cli._bench._machine import Machine
-from cupool.trace._model import Trace
-from cupool.trace._readers._read import read_trace
+from cupool.trace import Trace, read_trace
 
 BUNDLED = tuple(sorted(Path(__file__).with_name("traces").glob("*.csv.gz")))
 _TICK_SECONDS = 0.002  # the clock moves in steps, so that moving it adds little to the time of a replay
@@ -21,6 +21,7 @@ _TICK_SECONDS = 0.002  # the clock moves in steps, so that moving it adds little
 class Run(NamedTuple):
     """Consecutive events on one stream. A size of 0 frees the block."""
 
+    first_syncs: Sequence[_syncs.Sync]
     stream: int
     blocks: list[int]
     sizes: list[int]
@@ -39,6 +40,8 @@ class Script:
     leftovers: list[Run]
     """Frees the blocks that the trace never does, each on the stream that allocated it."""
     warnings: tuple[str, ...]
+    own_waits: int
+    """How often the program itself waits for the GPU, if the trace says."""
 
 
 def load(path: Path, catch_up: int | None = None) -> Script:
@@ -52,28 +55,40 @@ def load(path: Path, catch_up: int | None = None) -> Script:
     if (devices := len(np.unique(trace.device))) > 1:
         warnings += (f"{path}: the events of its {devices} devices are replayed together on one",)
 
-    made = itertools.count(1)
-    numbers = np.array([next(made) if int(label, 16) else 0 for label in trace.streams])
-    stream = numbers[trace.stream]
+    numbers = {0: 0}
+
+    def number_of(label: str) -> int:
+        return numbers.setdefault(int(label, 16), len(numbers))
+
+    stream = np.array([number_of(label) for label in trace.streams])[trace.stream]
+    syncs = _syncs.read(path, len(trace), number_of)
     never_freed = np.setdiff1d(np.arange(trace.blocks), trace.block[~trace.is_allocation])
     return Script(
         name=path.name.removesuffix(".gz").removesuffix(".csv"),
         trace=trace,
-        streams=int(numbers.max()) + 1,
-        runs=_runs(stream, trace.block, trace.size * trace.is_allocation, catch_up),
-        leftovers=_runs(stream[trace.is_allocation][never_freed], never_freed, np.zeros_like(never_freed), None),
+        streams=len(numbers),
+        runs=_runs(stream, trace.block, trace.size * trace.is_allocation, catch_up, syncs),
+        leftovers=_runs(stream[trace.is_allocation][never_freed], never_freed, np.zeros_like(never_freed), None, {}),
         warnings=warnings,
+        own_waits=sum(sync.blocks_host for listed in syncs.values() for sync in listed),
     )
 
 
-def _runs(stream: Any, block: Any, size: Any, catch_up: int | None) -> list[Run]:
+def _runs(stream: Any, block: Any, size: Any, catch_up: int | None, syncs: dict[int, list[_syncs.Sync]]) -> list[Run]:
     pauses = range(catch_up, len(stream) + 1, catch_up) if catch_up else range(0)
     blocks, sizes = block.tolist(), size.tolist()
     seconds = [least_gpu_seconds(size) if size else 0.0 for size in sizes]
     changes = (np.diff(stream) != 0) | (np.diff(np.cumsum(seconds) // _TICK_SECONDS) != 0)
-    edges = sorted({0, len(stream), *pauses, *(np.flatnonzero(changes) + 1).tolist()})
+    edges = sorted({0, len(stream), *pauses, *syncs, *(np.flatnonzero(changes) + 1).tolist()})
     return [
-        Run(int(stream[start]), blocks[start:end], sizes[start:end], sum(seconds[start:end]), end in pauses)
+        Run(
+            syncs.get(start, ()),
+            int(stream[start]),
+            blocks[start:end],
+            sizes[start:end],
+            sum(seconds[start:end]),
+            end in pauses,
+        )
         for start, end in itertools.pairwise(edges)
     ]
 
@@ -86,7 +101,10 @@ def play(
     machine: Machine,
 ) -> None:
     """`live` holds each block's only reference, so dropping it is the free. `switches` make each stream current."""
-    for stream, blocks, sizes, gpu_seconds, then_catch_up in runs:
+    events: dict[int | None, Any] = {}
+    for syncs, stream, blocks, sizes, gpu_seconds, then_catch_up in runs:
+        if syncs and machine.has_cupy:
+            _syncs.perform(syncs, events, switches)
         switches[stream]()
         for block, size in zip(blocks, sizes, strict=True):
             live[block] = allocate(size) if size else None

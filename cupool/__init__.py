@@ -35,6 +35,16 @@ __all__ = [
 ]
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext cupool` calls this."""
+    importlib.import_module("cupool.integrations._notebook").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """`%unload_ext cupool` calls this."""
+    importlib.import_module("cupool.integrations._notebook").unload(shell)
+
+
 def __getattr__(name: str) -> Any:
     """The heavier parts load on first use."""
     if name == "record":

@@ -1,41 +1,76 @@
-"""Warns when virtual memory meets a library that shares memory by legacy IPC."""
+"""MPI, UCX and KvikIO hand device memory to the driver in ways that fail, or are very slow, on virtual memory."""
 
 import contextlib
 import dataclasses
+import functools
+import os
 import sys
 import warnings
 from pathlib import Path
 
+from cupool._alloc.base import Allocator, allocators
 from cupool._alloc.options import Options
+from cupool._native import ffi, lib
+from cupool._util.imports import when_imported
 
-_MODULES = {"mpi4py": "mpi4py", "ucp": "UCX", "ucxx": "UCX"}
+_MODULES = {"mpi4py": "mpi4py", "ucp": "UCX", "ucxx": "UCX", "kvikio": "KvikIO"}
+# The number of ranks, as set by the launchers of Open MPI, of MPICH and its relatives, and of MVAPICH.
+_RANK_COUNTS = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
 _warned = False
 
 
 def choose_backend(options: Options) -> Options:
-    if options.backend == "auto" and _loaded():
+    """Under MPI, or once one of these libraries is loaded, "auto" means malloc."""
+    if options.backend == "auto" and (_launched_by_mpi() or _loaded()):
         return dataclasses.replace(options, backend="malloc")
     return options
 
 
 def warn_once() -> None:
-    global _warned
-    if not _warned and (library := _loaded()):
-        _warned = True
-        warnings.warn(
-            f"cupool is using virtual memory (VMM) in a process that has loaded {library}. Legacy CUDA IPC cannot "
-            "share such memory, so transfers may fail or become very slow. Use backend='malloc' or "
-            "CUPOOL_BACKEND=malloc, or allocate the buffers you send inside `with cupool.ipc_memory():`.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+    """Warn if one of the libraries meets the vmm backend: now, or when it is imported."""
+    _warn_if_met(stacklevel=4)
+    _watch_imports()
+
+
+def _launched_by_mpi() -> bool:
+    # PMIx gives no count, but Slurm, which starts ranks with it, does.
+    names = (*_RANK_COUNTS, "SLURM_NTASKS") if "PMIX_RANK" in os.environ else _RANK_COUNTS
+    return any(os.environ.get(name, "") not in ("", "1") for name in names)
 
 
 def _loaded() -> str | None:
     for module, library in _MODULES.items():
-        if module in sys.modules:
+        if sys.modules.get(module) is not None:
             return library
     with contextlib.suppress(OSError):
         if b"/libucp" in Path("/proc/self/maps").read_bytes():
             return "UCX"
     return None
+
+
+@functools.cache
+def _watch_imports() -> None:
+    for module in _MODULES:
+        when_imported(module, _warn_if_met)
+
+
+def _warn_if_met(stacklevel: int = 3) -> None:
+    global _warned
+    library = None if _warned else _loaded()
+    if library and any(map(_may_use_vmm, allocators())):
+        _warned = True
+        warnings.warn(
+            f"cupool has chosen the vmm backend, and this process has loaded {library}, whose transfers of such memory "
+            "may fail or be very slow. Use backend='malloc' or CUPOOL_BACKEND=malloc, or allocate the buffers you "
+            "send inside `with cupool.ipc_memory():`.",
+            RuntimeWarning,
+            stacklevel=stacklevel,  # the line that imported or allocated
+        )
+
+
+def _may_use_vmm(allocator: Allocator) -> bool:
+    pools = allocator._handles().values()
+    if not pools:
+        return allocator._options.backend in ("auto", "vmm")
+    counters = ffi.new("cp_counters *")
+    return any(lib.cp_pool_counters(pool, counters) == lib.CP_OK and counters.backend == lib.CP_VMM for pool in pools)

@@ -5,12 +5,16 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from cupool._alloc.installation import Adapter, installation
-from cupool._alloc.options import DEFAULT_SLACK, Size
+from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, Size
 from cupool._alloc.pool import MemoryPool
 from cupool._native import check, lib
 from cupool._util.errors import CupoolError
 
-_ADAPTERS = {"torch": "cupool.integrations._torch", "numba": "cupool.integrations.numba"}
+_ADAPTERS = {
+    "torch": "cupool.integrations._torch",
+    "numba": "cupool.integrations.numba",
+    "rmm": "cupool.integrations._rmm",
+}
 LIBRARIES = ("cupy", *_ADAPTERS)
 
 
@@ -28,23 +32,27 @@ def install(
 ) -> MemoryPool:
     """Make `libraries` and the C interface share one pool. The other options are those of `MemoryPool`.
 
-    `libraries` names some of "cupy", "torch" and "numba". CuPy takes its pinned memory from cupool too. PyTorch and
-    Numba must not have used the GPU yet. Libraries from earlier calls follow, and arrays that exist stay valid.
-    Calling it again with the same options returns the same pool.
+    `libraries` names some of "cupy", "torch", "numba" and "rmm". CuPy takes its pinned memory from cupool too.
+    PyTorch and Numba must not have used the GPU yet. Libraries from earlier calls follow, and arrays that exist stay
+    valid. Calling it again with the same options returns the same pool.
+
+    Without `limit`, the limits set on CuPy's pool carry over. A limit also counts the arrays that exist already.
+    It warns if it replaces an allocator that someone chose, or drops an earlier call's limit or backend.
     """
     names = library_names(libraries)
     if MemoryPool._is_custom(backend):
-        raise ValueError(f"backend must be the name of one, such as 'vmm' or 'malloc', not {backend!r}")
+        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
     pool = MemoryPool(backend, limit, cache_limit, slack)
     check(lib.cp_driver_find())
-    adapters = [_adapter(name) for name in names if name in _ADAPTERS]
-    return installation.install(pool, "cupy" in names, adapters)
+    adapters = {name: _adapter(name) for name in names if name in _ADAPTERS}
+    return installation.install(pool, with_cupy="cupy" in names, adapters=adapters, limit_given=limit is not None)
 
 
 def uninstall() -> None:
-    """Give CuPy back the pools it had, and close the C interface to new blocks. Arrays and blocks stay valid.
+    """Give CuPy and RMM back what they had, and close the C interface to new blocks. Arrays and blocks stay valid.
 
-    PyTorch and Numba cannot change their allocator again, and go on using the pool.
+    An allocator that someone has set since `install` stays. PyTorch and Numba cannot change theirs again, and go on
+    using the pool.
     """
     installation.uninstall()
 
@@ -61,7 +69,8 @@ def library_names(libraries: Iterable[str]) -> tuple[str, ...]:
 
 
 def library_missing(name: str, error: ImportError) -> LibraryMissingError:
-    return LibraryMissingError(f"{name} cannot be imported ({error}). Install it with: pip install 'cupool[{name}]'")
+    remedy = "pip install rmm-cu12, or rmm-cu13" if name == "rmm" else f"pip install 'cupool[{name}]'"
+    return LibraryMissingError(f"{name} cannot be imported ({error}). Install it with: {remedy}")
 
 
 def _adapter(name: str) -> Adapter:

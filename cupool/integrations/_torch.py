@@ -11,6 +11,7 @@ import torch
 from cupool._alloc.capi import library_path
 from cupool._alloc.installation import installation
 from cupool._cupy import watch
+from cupool._cupy.interrupts import finalizer
 from cupool._native import check, lib
 from cupool.integrations import IntegrationError
 
@@ -43,6 +44,10 @@ def _attach() -> None:
     _watch_captures(torch.cuda.CUDAGraph)
 
 
+def _detach() -> None:
+    """PyTorch changes its allocator only once."""
+
+
 @functools.cache
 def _allocator() -> Any:
     allocator = torch.cuda.memory.CUDAPluggableAllocator(library_path(), "cupool_torch_alloc", "cupool_torch_free")
@@ -58,6 +63,7 @@ def _allocator() -> Any:
     return allocator
 
 
+@finalizer  # ctypes drops what a callback raises
 def _set_memory_fraction(fraction: float, device: int) -> None:
     """Without this, PyTorch would accept a cap and ignore it. To PyTorch 0 means nothing, and to the pool no limit."""
     pool = installation.shared_pool().device(device)

@@ -11,23 +11,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings.driver import CUdeviceptr, CUpointer_attribute, CUresult
+from numba.cuda import config
 from numba.cuda.cudadrv import driver
 
 from cupool._alloc.base import allocators
 from cupool._alloc.installation import installation
+from cupool._alloc.lookup import find_block
 from cupool._native import check, ffi, lib, text
 from cupool.integrations import IntegrationError
 
 __all__ = ["MemoryManager", "OutOfMemoryError"]
 
 _site_of_caller = ctypes.PYFUNCTYPE(ctypes.c_uint32)(int(ffi.cast("uintptr_t", ffi.addressof(lib, "cp_lender_site"))))
+_chunk_extents = driver.device_extents
 
 
 class OutOfMemoryError(driver.CudaAPIError, MemoryError):  # type: ignore[misc]
     """Caught by handlers for Numba's own out-of-memory error, and by those for `MemoryError`."""
 
 
-class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
+class MemoryManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     """Numba makes one for each context. Pinned and managed arrays stay with Numba."""
 
     interface_version = 1
@@ -37,6 +40,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         self._deferred: list[int] = []
         self._deferrals: list[None] = []  # one for each open defer_cleanup, in any thread
         _watch_resets()
+        driver.device_extents = _block_extents
 
     def initialize(self) -> None:
         """Numba calls this before each use of the context."""
@@ -47,13 +51,15 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         """Numba names no stream, so the block is idle on all of them, and after its free it waits for all."""
         pool = installation.shared_pool()
         device, site, result = self.context.device.id, _site_of_caller(), ffi.new("uint64_t *")
-        if (status := lib.cp_lend_unseen(size, device, site, result)) == lib.CP_NO_MEMORY:
+        status = lib.cp_lend_unseen(size, device, site, result)
+        if status == lib.CP_NO_MEMORY:
             pool._make_room(device)
             self.deallocations.clear()
-            if (status := lib.cp_lend_unseen(size, device, site, result)) == lib.CP_NO_MEMORY:
-                message = text(lib.cp_error())
-                lib.cp_record_failure()
-                raise OutOfMemoryError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, message)
+            status = lib.cp_lend_unseen(size, device, site, result)
+        if status == lib.CP_NO_MEMORY:
+            message = text(lib.cp_error())
+            lib.cp_record_failure()
+            raise OutOfMemoryError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, message)
         check(status)
         address = int(result[0])
         free = functools.partial(self._free, address)
@@ -87,7 +93,8 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         pool = installation.shared_pool().device(self.context.device.id)
         free, total = driver.driver.cuMemGetInfo()
         free += pool.free_bytes()
-        if limit := pool.get_limit():
+        limit = pool.get_limit()
+        if limit:
             free, total = min(free, max(0, limit - pool.used_bytes())), min(total, limit)
         return driver.MemoryInfo(free=free, total=total)
 
@@ -99,10 +106,22 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
                 "Numba shares arrays by legacy CUDA IPC, which works only on memory from cuMemAlloc, and this array's "
                 'is not. Use cupool.install(backend="malloc", ...) or CUPOOL_BACKEND=malloc'
             )
-        return super().get_ipc_handle(memory)
+        start = _chunk_extents(memory)[0]  # the handle opens the whole chunk
+        handle = driver.driver.cuIpcGetMemHandle(start)
+        source = self.context.device.get_device_identity()
+        return driver.IpcHandle(memory, handle, memory.size, source, offset=driver.device_pointer(memory) - start)
 
 
 _numba_memory_manager = MemoryManager
+
+
+def _block_extents(memory: Any) -> tuple[int, int]:
+    """Numba's `device_memory_size` rests on this. The driver would answer with a chunk, which many arrays share."""
+    found = find_block(driver.device_pointer(memory))
+    if found is None:
+        start, end = _chunk_extents(memory)
+        return start, end
+    return found[1].start, found[1].stop
 
 
 @functools.cache
@@ -122,7 +141,7 @@ def _watch_resets() -> None:
     driver.Device.reset = announced_reset
 
 
-def _check() -> None:
+def _check() -> object:
     contexts = [device.primary_context for device in driver.driver.devices.values()]
     if any(context is not None and not isinstance(context.memory_manager, MemoryManager) for context in contexts):
         raise IntegrationError(
@@ -130,7 +149,13 @@ def _check() -> None:
             'cupool.install(libraries=["numba", ...]) before anything uses numba.cuda, or set '
             f"NUMBA_CUDA_MEMORY_MANAGER={__name__}"
         )
+    chosen = driver._memory_manager or config.CUDA_MEMORY_MANAGER
+    return None if chosen in ("default", __name__, driver.NumbaCUDAMemoryManager, MemoryManager) else chosen
 
 
 def _attach() -> None:
     driver.set_memory_manager(MemoryManager)
+
+
+def _detach() -> None:
+    """A context keeps the manager that it was made with."""

@@ -4,16 +4,14 @@ import ctypes.util
 import inspect
 import io
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from blocks import G, K, M, OutOfMemoryError, calls, cycle
+from blocks import G, K, M, OutOfMemoryError, cycle
 from support import run_python
 
 import cupool
-from cupool._alloc import mpi
 from cupool._alloc.callbacks import Callbacks
 from cupool._cupy import binding
 
@@ -209,29 +207,6 @@ def test_a_managed_array_can_be_read_by_the_host(cupy, sim):
     cupool.install("managed")
     array = cupy.asarray(np.arange(4))
     assert array.data.mem.identity == "ManagedMemory" and array.get().tolist() == [0, 1, 2, 3]
-
-
-def test_legacy_ipc_works_within_its_scope(cupy, sim):
-    pool = cupool.install()
-    with cupool.ipc_memory():
-        shared = cupy.empty(M)
-    assert cupy.cuda.runtime.ipcGetMemHandle(shared.data.ptr) and pool.used_bytes() == 0
-    private = cupy.empty(M)
-    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
-        cupy.cuda.runtime.ipcGetMemHandle(private.data.ptr)
-    sim.violations()
-    pool.record_stream(shared, cupy.cuda.Stream())
-
-
-@pytest.mark.parametrize("module", ["mpi4py", "ucxx"])
-def test_vmm_beside_mpi_warns_once(sim, monkeypatch, recwarn, module):
-    monkeypatch.setitem(sys.modules, module, sys)
-    monkeypatch.setattr(mpi, "_warned", False)
-    cycle(cupool.MemoryPool("malloc"), K)
-    assert not recwarn
-    cycle(cupool.MemoryPool("vmm"), K)
-    cycle(cupool.MemoryPool("vmm"), K)
-    assert len(recwarn) == 1 and "backend='malloc'" in str(recwarn[0].message) and calls("cuMemCreate") == 2
 
 
 @pytest.mark.parametrize("reason", ["short", "trim"])

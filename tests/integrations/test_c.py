@@ -3,8 +3,11 @@
 import concurrent.futures
 import ctypes
 import gc
+import os
+import subprocess
 import weakref
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -304,6 +307,32 @@ def test_pytorch_gets_exceptions_and_never_null(sim, c, build):
     c.cupool_torch_free(attempt(MIB, 0, None, 0), MIB, 0, None)
     assert (pool.used_bytes(), pool.stats().peak_live_bytes) == (0, MIB)
     cupool.uninstall()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["-D_GLIBCXX_USE_CXX11_ABI=0"], [], ["-DOWN_CONSTRUCTOR"]],
+    ids=["2.4 to 2.6", "2.7 to 2.12", "2.13 and later"],
+)
+def test_each_layout_of_pytorchs_libraries_gets_its_own_error(tmp_path, flags):
+    compiler = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", *flags, Path(__file__).with_name("c10.cpp")]
+    core, cuda = tmp_path / "libc10.so", tmp_path / "libc10_cuda.so"
+    subprocess.run([*compiler, "-DCORE", f"-Wl,-soname,{core.name}", "-o", core], check=True)
+    subprocess.run([*compiler, core, f"-Wl,-soname,{cuda.name},-rpath,{tmp_path}", "-o", cuda], check=True)
+    result = run_python(
+        """
+        import ctypes, sys
+        sys.modules["cupy"] = None
+        import cupool, cupool.sim
+        cupool.sim.enable()
+        cupool.install(libraries=[])
+        attempt = ctypes.CDLL(sys.argv[1]).out_of_memory_text
+        attempt.restype = ctypes.c_char_p
+        print(attempt(ctypes.CDLL(cupool.library_path()).cupool_torch_alloc, ctypes.c_size_t(2**40)))
+        """,
+        args=[cuda],
+    )
+    assert "CUDA out of memory. Tried to allocate 1.00 TiB" in result.stdout
 
 
 def test_fork_and_exit(build):

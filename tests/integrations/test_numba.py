@@ -185,6 +185,32 @@ def test_numba_takes_over_from_a_busy_cupy_before_it_has_freed_anything():
     )
 
 
+def test_an_arrays_memory_size_is_its_own():
+    run("""
+        import cupy
+        from numba.cuda.cudadrv import driver
+        cupool.install(libraries=["cupy", "numba"])
+        arrays = [cuda.to_device(np.ones(10, "f4")) for _ in range(3)]
+        assert driver.device_memory_size(arrays[1]) == 40 == driver.device_memory_size(cuda.as_cuda_array(cupy.ones(5)))
+        driver.device_memset(arrays[1], 0, driver.device_memory_size(arrays[1]))
+        assert [array.copy_to_host().sum() for array in arrays] == [10, 0, 10]
+        start, end = driver.device_extents(cuda.managed_array(100, "u1"))  # not the pool's, so the driver answers
+        assert end - start >= 100
+    """)
+
+
+def test_replacing_a_chosen_manager_warns():
+    run("""
+        class Chosen(cuda.cudadrv.driver.NumbaCUDAMemoryManager):
+            pass
+
+        cuda.set_memory_manager(Chosen)
+        with pytest.warns(RuntimeWarning, match="replaces .*Chosen.* the allocator of numba"):
+            cupool.install(libraries=["numba"])
+        cupool.install(libraries=["numba"])
+    """)
+
+
 def test_the_pool_reports_without_cupy():
     run(
         """

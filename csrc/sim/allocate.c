@@ -1,4 +1,5 @@
 /* The calls that allocate and free device, managed and pinned memory outside virtual memory management. */
+#include "compute.h"
 #include "cost.h"
 #include "memory.h"
 #include "work.h"
@@ -21,6 +22,7 @@ static void revoke_access(struct region *region, int device) {
     }
     region->readers &= ~lost;
     region->writers &= ~lost;
+    sim_hide(&region->span);
 }
 
 /* Virtual memory belongs to no context, so it stays until it is unmapped and released. But after the primary context's
@@ -135,7 +137,7 @@ CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags) {
     TRY(begin_allocation(size, &device));
     REQUIRE_VALUE(flags < 16, "%#x has unknown flags", flags);
     uint64_t start = (uintptr_t)pointer;
-    REQUIRE_VALUE(start && start < FIRST_DEVICE_ADDRESS && size < FIRST_DEVICE_ADDRESS - start, "not host memory");
+    REQUIRE_VALUE(sim_is_host_range(start, size), "not host memory");
     if (sim_region_in(start, size)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     if (!sim_new_region(REGION_REGISTERED, start, size, device, NULL)) return CUDA_ERROR_OUT_OF_MEMORY;
     sim_pay_allocation(size, true);

@@ -77,6 +77,16 @@ void cusim_observe_reads(void (*observer)(size_t bytes));
 /* The name of this thread's last call that is not simulated, or NULL. Reading clears it. */
 const char *cusim_take_unsupported(void);
 
+/* Does the library work that was launched with `key`, and says how it went. A graph's work may be `replayed`. */
+enum cusim_outcome { CUSIM_INTERRUPTED, CUSIM_DONE, CUSIM_FAILED };
+typedef void (*cusim_library_server)(uint64_t key, int replayed, enum cusim_outcome *outcome);
+/* Makes kernels compute from now on. No device memory may exist yet. Returns 0 or an errno. */
+int cusim_start_computing(cusim_library_server server);
+/* A CUfunction for a `struct cusim_kernel`. For NULL, one that hands its only argument to the server as the key. */
+void *cusim_function(const void *kernel);
+/* For the server: reads or writes device memory, with the rights of the work under way. Returns 0 if it may not. */
+int cusim_library_copy(uint64_t address, void *buffer, size_t size, int to_device);
+
 /* The stand-in for the CUDA runtime's function of that name, in the ABI of that major version, or NULL. */
 void *cusim_runtime_function(const char *name, int major);
 /* Overwrites the start of the function at `from` with a jump to `to`. Returns 0 or an errno. */

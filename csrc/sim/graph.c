@@ -1,5 +1,6 @@
 /* Graphs, their executables, and the user objects that they own.
  * A captured graph never changes, so an executable is just another reference to it. */
+#include "uploads.h"
 #include "work.h"
 
 struct user_object {
@@ -45,6 +46,8 @@ void sim_drop_graph(struct graph *graph) {
         release(share->object, share->count);
         free(share);
     }
+    for (size_t i = 0; i < graph->count; i++)
+        if (graph->nodes[i].op.type == OP_TASK) free(graph->nodes[i].op.compute.task);
     free(graph->nodes);
     free(graph);
 }
@@ -109,11 +112,13 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
     struct graph *graph;
     struct stream *stream;
     TRY(prepare_launch(executable, handle, &graph, &stream));
+    sim_forget_uploads();
     uint64_t launched = sim_new_id();
     for (size_t i = 0; i < graph->count; i++) {
         if (!graph->nodes[i].has_op) continue;
         struct op op = graph->nodes[i].op;
         if (op.type == OP_TRANSFER) op.transfer.launched = launched;
+        if (op.type == OP_TASK) op.compute.launched = launched;
         TRY(sim_submit(stream, &op));
     }
     TRY(sim_submit(stream, &(struct op){.type = OP_END_OF_LAUNCH, .graph = graph}));

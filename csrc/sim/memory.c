@@ -1,10 +1,15 @@
 /* The books: physical bytes per device, device address space, and the region at each address. */
 #include "memory.h"
+#include "compute.h"
 
 #include <sys/mman.h>
 
+#define HOST_ADDRESS_END ((uint64_t)1 << 48)
+
+struct span sim_device_addresses = {.start = HOST_ADDRESS_END, .size = (uint64_t)1 << 48};
+
 static struct span *spaces, *regions;
-static uint64_t cursor = FIRST_DEVICE_ADDRESS;
+static uint64_t cursor = HOST_ADDRESS_END;
 static uint64_t managed[CUSIM_MAX_DEVICES]; /* part of `held`, but evicted to make room for anything else */
 
 static void charge(int device, uint64_t size) {
@@ -30,7 +35,7 @@ struct chunk *sim_new_chunk(int device, uint64_t size) {
 }
 
 struct chunk *sim_new_host_chunk(int device, uint64_t size) {
-    uint64_t capacity = sim_options.host_capacity ? sim_options.host_capacity : DEVICE_ADDRESS_END;
+    uint64_t capacity = sim_options.host_capacity ? sim_options.host_capacity : sim_device_addresses.size;
     if (size > capacity || sim_stats.host > capacity - size) return NULL;
     struct chunk *chunk = malloc(sizeof *chunk);
     if (!chunk) return NULL;
@@ -51,14 +56,25 @@ void sim_drop_chunk(struct chunk *chunk) {
 }
 
 unsigned char *sim_chunk_bytes(struct chunk *chunk) {
-    if (!chunk->bytes) chunk->bytes = sim_host_pages(chunk->size);
+    if (!chunk->bytes) chunk->bytes = sim_computing ? sim_shareable_pages(chunk->size) : sim_host_pages(chunk->size);
     return chunk->bytes;
 }
 
+bool sim_is_host_range(uint64_t start, uint64_t size) {
+    if (!start || start >= HOST_ADDRESS_END || size >= HOST_ADDRESS_END - start) return false;
+    return start + size <= sim_device_addresses.start || start >= span_end(&sim_device_addresses);
+}
+
+void sim_move_device_addresses(uint64_t start, uint64_t size) {
+    sim_device_addresses = (struct span){.start = start, .size = size};
+    cursor = start;
+}
+
 static uint64_t first_gap(uint64_t from, uint64_t size, uint64_t alignment) {
+    uint64_t end = span_end(&sim_device_addresses);
     for (;;) {
         from = round_up(from, alignment);
-        if (from > DEVICE_ADDRESS_END || size > DEVICE_ADDRESS_END - from) return 0;
+        if (from > end || size > end - from) return 0;
         struct span *taken = sim_tree_overlap(spaces, from, size);
         if (!taken) return from;
         from = span_end(taken);
@@ -67,9 +83,8 @@ static uint64_t first_gap(uint64_t from, uint64_t size, uint64_t alignment) {
 
 /* Next fit, so that consecutive allocations are adjacent, as they often are on hardware. */
 bool sim_claim_space(struct space *space, uint64_t size, uint64_t alignment, uint64_t hint) {
-    bool hinted = hint >= FIRST_DEVICE_ADDRESS && hint < DEVICE_ADDRESS_END;
-    uint64_t start = first_gap(hinted ? hint : cursor, size, alignment);
-    if (!start) start = first_gap(FIRST_DEVICE_ADDRESS, size, alignment);
+    uint64_t start = first_gap(sim_is_device_address(hint) ? hint : cursor, size, alignment);
+    if (!start) start = first_gap(sim_device_addresses.start, size, alignment);
     if (!start) return false;
     space->span = (struct span){.start = start, .size = size};
     space->id = sim_new_id();
@@ -112,6 +127,7 @@ void sim_drop_region(struct region *region) {
         region->chunk->unmapped_from = region->span.start;
     }
     if (region->chunk) {
+        sim_hide(&region->span);
         sim_drop_chunk(region->chunk);
     } else if (region->type == REGION_MANAGED) {
         managed[region->device] -= region->span.size;

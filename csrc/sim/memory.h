@@ -3,6 +3,7 @@
  * Device addresses lie above every host address and are never dereferenced: a region translates them to the bytes of
  * a chunk. So a reservation of any size costs nothing, one chunk can appear at several addresses, and a chunk takes
  * host memory only once it is written. Pinned and managed regions are host memory at their own address.
+ * Kernels that compute do dereference them, which window.c arranges.
  */
 #ifndef SIM_MEMORY_H
 #define SIM_MEMORY_H
@@ -11,8 +12,6 @@
 #include "tree.h"
 
 #define PAGE ((uint64_t)2 << 20)
-#define FIRST_DEVICE_ADDRESS ((uint64_t)1 << 48)
-#define DEVICE_ADDRESS_END ((uint64_t)1 << 49)
 
 enum { CPU_BIT = 1 << CUSIM_MAX_DEVICES };
 
@@ -48,6 +47,15 @@ struct region {
 static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
 
 /* ---- memory.c */
+
+extern struct span sim_device_addresses;
+
+static inline bool sim_is_device_address(uint64_t address) {
+    return address - sim_device_addresses.start < sim_device_addresses.size;
+}
+bool sim_is_host_range(uint64_t start, uint64_t size);
+/* Only while none is in use. */
+void sim_move_device_addresses(uint64_t start, uint64_t size);
 
 /* NULL when the device is full. */
 struct chunk *sim_new_chunk(int device, uint64_t size);

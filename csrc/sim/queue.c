@@ -1,4 +1,5 @@
 /* Queuing work, and running it on demand. */
+#include "compute.h"
 #include "work.h"
 
 struct stream *sim_new_stream(CUcontext context, unsigned flags) {
@@ -94,6 +95,12 @@ static void run(struct stream *stream, struct op *op) {
     case OP_TRANSFER:
         sim_run_transfer(&op->transfer);
         free(op->transfer.staging);
+        break;
+    case OP_TASK:
+        stream->in_callback = true; /* a library's work drops the lock, as a callback does */
+        sim_run_task(op->compute.task, op->compute.launched);
+        stream->in_callback = false;
+        if (!op->compute.launched) free(op->compute.task);
         break;
     case OP_CALLBACK:
         stream->in_callback = true;

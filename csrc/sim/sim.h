@@ -79,7 +79,16 @@ uint64_t sim_new_id(void);
 
 /* ---- handles.c */
 
-enum kind { KIND_STREAM, KIND_EVENT, KIND_CHUNK, KIND_GRAPH, KIND_EXECUTABLE, KIND_USER_OBJECT, KIND_COUNT };
+enum kind {
+    KIND_STREAM,
+    KIND_EVENT,
+    KIND_CHUNK,
+    KIND_GRAPH,
+    KIND_EXECUTABLE,
+    KIND_USER_OBJECT,
+    KIND_FUNCTION,
+    KIND_COUNT
+};
 
 /* The handle closed last is the next one given out. Returns 0 when the table is full. */
 uintptr_t sim_open(enum kind kind, void *object);

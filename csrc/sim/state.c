@@ -1,5 +1,6 @@
 /* The lock, the way into every call, and the controls that count, fail and report calls. */
 #include "cost.h"
+#include "compute.h"
 #include "work.h"
 
 #include <pthread.h>
@@ -214,6 +215,7 @@ void cusim_reset(void) {
     sim_stats.waits = sim_stats.copied = 0;
     sim_reset_costs();
     sim_kernels_launched = false;
+    sim_task_failed = false;
     sim_forget_syncs();
     for (int call = 0; call < CALL_COUNT; call++) counts[call] = 0;
     pthread_mutex_lock(&report_lock);
@@ -244,6 +246,7 @@ int cusim_take_violation(char *buffer, size_t size) {
     bool found = taken < recorded;
     if (found) snprintf(buffer, size, "%s", violations[taken++]);
     if (taken == recorded) taken = recorded = 0;
+    if (found) sim_task_failed = false;
     pthread_mutex_unlock(&report_lock);
     return found;
 }

@@ -1,5 +1,7 @@
 /* Copies and memsets. Their addresses are checked twice: when they are issued, and again when they run. */
+#include "compute.h"
 #include "memory.h"
+#include "uploads.h"
 #include "work.h"
 
 enum { MEMCPY_DEFAULT = 4, WRONG_BYTE = 0xdb };
@@ -12,7 +14,7 @@ static uint64_t extent(const struct transfer *transfer, const struct side *side)
 
 /* Why this end of the transfer may not be touched, or NULL. */
 static const char *objection(const struct transfer *transfer, const struct side *side) {
-    if (!side->tracked) return side->address && side->address < FIRST_DEVICE_ADDRESS ? NULL : "is not mapped";
+    if (!side->tracked) return sim_is_host_range(side->address, 1) ? NULL : "is not mapped";
     for (uint64_t at = side->address, left = extent(transfer, side);;) {
         const struct region *region = sim_region_at(at);
         if (!region) return "is not mapped";
@@ -64,6 +66,7 @@ static bool in_host_chunk(uint64_t address) {
 
 /* Whether the configured fault spoils the piece of this copy that goes between these two addresses. */
 static bool goes_wrong(const struct transfer *copy, uint64_t to, uint64_t from) {
+    if (copy->by_library) return false;
     if (sim_options.host_chunks == CUSIM_HOST_BAD_KINDS)
         return copy->names_direction && (in_host_chunk(to) || in_host_chunk(from));
     if (sim_options.host_chunks == CUSIM_HOST_BAD_SEAMS)
@@ -81,7 +84,7 @@ static uint64_t fill_piece(uint64_t to, unsigned char value, uint64_t size) {
 
 static uint64_t copy_piece(const struct transfer *copy, uint64_t to, uint64_t from, uint64_t size) {
     const struct region *region = sim_region_at(to);
-    if (region && region->chunk) region->chunk->copied_into = true;
+    if (region && region->chunk && !copy->by_library) region->chunk->copied_into = true;
     const unsigned char *source = locate(from, &size, false);
     if (goes_wrong(copy, to, from)) return fill_piece(to, WRONG_BYTE, size);
     if (!source) return fill_piece(to, 0, size);
@@ -90,8 +93,8 @@ static uint64_t copy_piece(const struct transfer *copy, uint64_t to, uint64_t fr
     return size;
 }
 
-void sim_run_transfer(const struct transfer *transfer) {
-    if (!check(transfer, "by the time the queued work ran, ")) return;
+bool sim_run_transfer(const struct transfer *transfer) {
+    if (!check(transfer, "by the time the queued work ran, ")) return false;
     for (uint64_t row = 0; row < transfer->height; row++) {
         uint64_t to = transfer->to.address + row * transfer->to.pitch;
         uint64_t from = transfer->from.address + row * transfer->from.pitch;
@@ -101,12 +104,13 @@ void sim_run_transfer(const struct transfer *transfer) {
                                    : copy_piece(transfer, to + done, from + done, left);
         }
     }
-    if (!transfer->fill) sim_stats.copied += transfer->width * transfer->height;
+    if (!transfer->fill && !transfer->by_library) sim_stats.copied += transfer->width * transfer->height;
+    return true;
 }
 
 /* The caller may reuse a pageable source as soon as the call returns. */
 static CUresult stage(struct transfer *transfer) {
-    if (!sim_options.data && transfer->to.address >= FIRST_DEVICE_ADDRESS) {
+    if (!sim_options.data && sim_is_device_address(transfer->to.address)) {
         transfer->from = transfer->to; /* nothing is kept, so only the destination's check matters */
         return CUDA_SUCCESS;
     }
@@ -144,11 +148,14 @@ static CUresult issue_locked(struct transfer transfer, CUstream handle, bool asy
     bool from_device = transfer.fill || on_device(&transfer.from), to_device = on_device(&transfer.to);
     bool blocks = !stream->capture && (async ? !transfer.to.tracked : !(from_device && to_device));
     *untrusted_read = !transfer.fill && from_device && !to_device && (sim_kernels_launched || !sim_options.data);
+    if (!stream->capture) sim_uploads_see_transfer(&transfer);
     if (!blocks && !stream->capture && !transfer.fill && !transfer.from.tracked) TRY(stage(&transfer));
     if (blocks) TRY(sim_check_unsafe());
     CUresult result = sim_submit(stream, &(struct op){.type = OP_TRANSFER, .transfer = transfer});
     if (result) free(transfer.staging);
-    return result || !blocks ? result : sim_wait_for_stream(stream);
+    if (result) return result;
+    if (blocks) TRY(sim_wait_for_stream(stream));
+    return from_device && !to_device ? sim_check_results() : CUDA_SUCCESS;
 }
 
 static CUresult issue(enum call call, struct transfer transfer, CUstream stream, bool async) {
@@ -156,6 +163,7 @@ static CUresult issue(enum call call, struct transfer transfer, CUstream stream,
     transfer.call = call;
     bool untrusted_read = false;
     TRY(issue_locked(transfer, stream, async, &untrusted_read));
+    if (untrusted_read && sim_uploads_serve(&transfer)) return CUDA_SUCCESS;
     void (*observer)(size_t) = read_observer;
     if (untrusted_read && observer) observer(transfer.width * transfer.height);
     return CUDA_SUCCESS;

@@ -1,4 +1,5 @@
 /* Virtual memory management: reservations, handles, mappings and access rights. */
+#include "compute.h"
 #include "cost.h"
 #include "memory.h"
 #include "work.h"
@@ -204,6 +205,7 @@ static CUresult apply_grant(struct region *region, const CUmemAccessDesc *grant)
     if (is_for_peer(region, grant) && could_read && !can_read) sim_unlink_peers(region->device, bit);
     region->readers = (region->readers & ~bit) | (can_read ? bit : 0);
     region->writers = (region->writers & ~bit) | (grant->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit : 0);
+    sim_hide(&region->span);
     return CUDA_SUCCESS;
 }
 

@@ -1,6 +1,6 @@
 /* Streams, the work queued on them, and capture.
  *
- * A stream numbers its work from 1. Kernels compute nothing, so they take a number and no `struct op`. Work runs only
+ * A stream numbers its work from 1. A kernel that computes nothing takes a number and no `struct op`. Work runs only
  * when something needs it done, together with exactly the work that is ordered before it.
  */
 #ifndef SIM_WORK_H
@@ -22,6 +22,7 @@ struct transfer {
     uint64_t launched; /* the id drawn when its graph was launched, or 0 outside a graph */
     enum call call;
     bool names_direction; /* the caller said which end is the device */
+    bool by_library;      /* stands for a kernel's reads or writes, and is no copy that the program made */
     bool fill;            /* a memset of `value`; `from` is unused */
     unsigned char value;
     void *staging; /* a copy of a pageable source, owned by the op */
@@ -30,7 +31,7 @@ struct transfer {
 struct op {
     struct op *next;
     uint64_t number;
-    enum { OP_WAIT, OP_TRANSFER, OP_CALLBACK, OP_END_OF_LAUNCH } type;
+    enum { OP_WAIT, OP_TRANSFER, OP_CALLBACK, OP_END_OF_LAUNCH, OP_TASK } type;
     union {
         struct {
             struct stream *stream; /* a reference */
@@ -44,6 +45,10 @@ struct op {
             void *argument;
         } callback;
         struct graph *graph; /* a reference */
+        struct {
+            struct task *task; /* the graph's if `launched`, and otherwise the op's own */
+            uint64_t launched;
+        } compute;
     };
 };
 
@@ -154,7 +159,8 @@ extern bool sim_kernels_launched;
 
 /* Launches a kernel that belongs to no module. */
 CUresult sim_launch(CUstream stream);
-void sim_run_transfer(const struct transfer *transfer);
+/* Returns false, with a violation, if either end may not be touched. */
+bool sim_run_transfer(const struct transfer *transfer);
 /* The runtime's copies. `kind` is a cudaMemcpyKind. */
 CUresult sim_copy(void *to, const void *from, size_t size, int kind, CUstream stream, bool async);
 CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,

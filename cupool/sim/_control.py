@@ -40,6 +40,7 @@ class _Options(TypedDict, total=False):
 
 _starting = threading.Lock()
 _loaded: ctypes.CDLL | None = None
+_computing = False
 _observers: list[object] = []  # never dropped, since another thread may be about to call one
 
 
@@ -60,6 +61,7 @@ def enable(
     not_peers: Iterable[tuple[int, int]] = (),
     host_capacity: int | str | None = None,
     host_chunks: HostChunks = "work",
+    kernels: bool = False,
 ) -> None:
     """Make the simulator this process's CUDA driver, for good. A later call sets every option again.
 
@@ -81,8 +83,10 @@ def enable(
         host_capacity: The most that chunks located on the host may take.
         host_chunks: "refused" makes creating such a chunk fail. With "bad_kinds", a copy that names its direction gives
             wrong bytes to and from one. With "bad_seams", so does a copy that runs from the device's chunks into them.
+        kernels: Whether CuPy's kernels compute, on the CPU. This needs a C++ compiler. Only the first call can turn it
+            on, and it then stays on.
     """
-    global _loaded
+    global _loaded, _computing
     fields = _encode(
         _Options(
             devices=devices,
@@ -103,13 +107,23 @@ def enable(
         )
     )
     with _starting:
+        if kernels and _loaded and not _computing:
+            raise DriverError("the simulator is already running without kernels: pass kernels=True to the first enable")
+        _check_data(data, kernels or _computing)
+        compiler = None
+        if kernels and not _loaded:
+            from cupool.sim import _kernels
+
+            compiler = _kernels.find_compiler()
         library = _loaded or _library.load()
         library.cusim_configure(_library.Options(**fields))
         if _loaded is None:
             from cupool.sim import _cupy
 
             _cupy.attach(library)
-            _loaded = library
+            if compiler:
+                _kernels.attach(library, compiler)
+            _loaded, _computing = library, bool(kernels)
 
 
 def enabled() -> bool:
@@ -119,6 +133,7 @@ def enabled() -> bool:
 
 def configure(**options: Unpack[_Options]) -> None:
     """Change some of `enable`'s options, at any time. What is already allocated stays."""
+    _check_data(options.get("data", True), _computing)
     current = _library.Options()
     _driver().cusim_get_options(current)
     for name, value in _encode(options).items():
@@ -238,6 +253,11 @@ def observe_reads(observer: Callable[[int], None] | None) -> None:
     """
     _observers.append(_library.ReadObserver(observer) if observer else _library.ReadObserver())
     _driver().cusim_observe_reads(_observers[-1])
+
+
+def _check_data(data: bool, kernels: bool) -> None:
+    if kernels and not data:
+        raise ValueError("kernels that compute need data=True")
 
 
 def _driver() -> ctypes.CDLL:

@@ -17,7 +17,7 @@ from cupool.sim import _elf
 
 _Function = tuple[str, int, int]  # name, address, size
 
-_SYMBOLS = b"cuda", b"__cudaPushCall", b"__cudaPopCall", b"__cudaGetKernel", b"PyInit_"
+_SYMBOLS = b"cuda", b"__cudaPushCall", b"__cudaPopCall", b"__cudaGetKernel"
 _BINDINGS = "cuda.bindings._internal.runtime", "cuda.bindings._bindings.cyruntime"
 
 
@@ -32,15 +32,28 @@ def redirect(library: ctypes.CDLL, cupy: ModuleType) -> None:
     # The kernels of cupy.random.Generator are compiled in, with a runtime of their own.
     for name, address, size in runtime + _linked_into("cupy.random._generator_api"):
         stand_in = library.cusim_runtime_function(name.lstrip("_").encode(), major)
-        if stand_in and (code := library.cusim_redirect(address, size, stand_in)):
-            raise DriverError(f"the simulator cannot redirect CuPy's {name}: {os.strerror(code)}")
+        if stand_in:
+            jump(library, name, address, size, stand_in)
+
+
+def jump(library: ctypes.CDLL, name: str, address: int, size: int, stand_in: object) -> None:
+    """Send every call of a native function to `stand_in`, which is an address or a ctypes callback."""
+    code = library.cusim_redirect(address, size, stand_in)
+    if code:
+        raise DriverError(f"the simulator cannot redirect CuPy's {name}: {os.strerror(code)}")
 
 
 def _linked_into(module_name: str) -> list[_Function]:
-    """The runtime in one of CuPy's own modules, by that module's symbol table."""
+    """The runtime in one of CuPy's own modules, if it has one."""
+    found = functions_in(module_name, _SYMBOLS)
+    return found if any(name == "cudaMalloc" for name, _, _ in found) else []
+
+
+def functions_in(module_name: str, prefixes: tuple[bytes, ...]) -> list[_Function]:
+    """The native functions of an extension module whose names start so, by its symbol table."""
     path = str(importlib.import_module(module_name).__file__)
-    found = {function.name: function for function in _elf.functions(Path(path), _SYMBOLS)}
-    if "cudaMalloc" not in found:
+    found = {function.name: function for function in _elf.functions(Path(path), (*prefixes, b"PyInit_"))}
+    if not found:
         return []
     # The module's one exported function shows where it was loaded.
     anchor = found[f"PyInit_{module_name.rpartition('.')[2]}"]

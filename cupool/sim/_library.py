@@ -11,6 +11,7 @@ MAX_DEVICES = 16
 OBJECTS = ("streams", "events", "handles", "mappings", "allocations", "reservations", "graphs", "user_objects")
 DeviceMasks = c_uint * MAX_DEVICES
 ReadObserver = ctypes.CFUNCTYPE(None, c_size_t)
+LibraryServer = ctypes.CFUNCTYPE(None, c_uint64, c_int, POINTER(c_int))
 
 
 class Options(ctypes.Structure):
@@ -48,6 +49,9 @@ def load() -> ctypes.CDLL:
         ("take_violation", c_int, c_char_p, c_size_t),
         ("observe_reads", None, ReadObserver),
         ("take_unsupported", c_char_p),
+        ("start_computing", c_int, LibraryServer),
+        ("function", c_void_p, c_void_p),
+        ("library_copy", c_int, c_uint64, c_void_p, c_size_t, c_int),
         ("runtime_function", c_void_p, c_char_p, c_int),
         ("redirect", c_int, c_void_p, c_size_t, c_void_p),
     ):

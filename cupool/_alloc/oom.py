@@ -1,20 +1,25 @@
-"""The out-of-memory error: CuPy's own, with an account of where the memory is and what is most likely to help."""
+"""The out-of-memory error: CuPy's own, with an account of where the memory is and what is most likely to help.
+
+Many programs catch the error and try again with less. So raising it only copies the pool's numbers. The search for
+holders and the text wait until the message is first read.
+"""
 
 import contextlib
+import dataclasses
 import functools
+import sys
+import weakref
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc.snapshot import Snapshot, take
+from cupool._alloc.advice import Refusal, advise, growth
+from cupool._alloc.holders import search
+from cupool._alloc.holders.model import Cause, Holder, saved_traceback_holder
+from cupool._alloc.snapshot import BlockList, Snapshot, totals
 from cupool._cupy import binding
 from cupool._native import lib
-from cupool._util.sizes import format_bytes
-from cupool._util.text import plural, printable
 
 if TYPE_CHECKING:
     from cupool._alloc.pool import DevicePool
-
-# About what a context and CuPy's kernels take. Less than this outside the pool is nobody's fault.
-_USUAL_OUTSIDE_BYTES = 600 << 20
 
 
 def out_of_memory(pool: "DevicePool", size: int) -> Exception:
@@ -23,10 +28,26 @@ def out_of_memory(pool: "DevicePool", size: int) -> Exception:
     error: Exception = binding.module().cuda.memory.OutOfMemoryError(*arguments)
     # The caller must get this error even if the account cannot be made.
     with contextlib.suppress(Exception):
-        now = take(pool)
-        error.args = (f"{error}\n{now}\nMost likely to help: {_advice(now, size)}",)
+        message = _Message(error)
+        message.account = _Account(pool, size, error)
+        error.args = (message,)
         _pickle_with_message(error, arguments)
     return error
+
+
+class _Message(str):
+    """CuPy's one line, to code that takes `error.args[0]` apart. Printed or pickled, it has the account as well."""
+
+    account: "_Account"
+
+    def __str__(self) -> str:
+        return "\n".join([self, *self.account.lines()])
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 def _pickle_with_message(error: Exception, arguments: tuple[int, ...]) -> None:
@@ -38,55 +59,62 @@ def _pickle_with_message(error: Exception, arguments: tuple[int, ...]) -> None:
     state["__reduce__"] = vars(error)["__reduce__"] = functools.partial(tuple, [type(error), arguments, state])
 
 
-def _advice(now: Snapshot, size: int) -> str:
-    lacking = max(size - now.available_bytes, 1)
-    if size > now.device_total_bytes and now.backend != "managed":
-        return (
-            f"check the array's shape and dtype, or work on it in pieces: {format_bytes(size)} is more than the "
-            "whole device."
-        )
-    if now.cached_bytes + now.device_free_bytes >= size and now.cached_bytes and _is_capturing():
-        return "make this array before the graph capture begins: during one, the pool cannot take back busy memory."
-    if now.fft_plan_bytes >= lacking:
-        return "call cupy.fft.config.get_plan_cache().clear(), or cap that cache with its set_memsize()."
-    if now.graph_bytes >= lacking:
-        return "drop the CUDA graphs that you no longer launch: each keeps the memory it used while captured."
-    needed = now.live_bytes + now.graph_bytes + size
-    if now.limit_bytes and now.limit_bytes < needed <= now.held_bytes + now.device_free_bytes:
-        return (
-            f"raise the limit (limit=, set_limit or CUPY_GPU_MEMORY_LIMIT) above {format_bytes(needed)}: "
-            "the device has room."
-        )
-    if now.cached_bytes >= lacking and now.backend == "malloc":
-        return "use the vmm backend: there is enough cached memory, in pieces that the malloc backend cannot join."
-    if now.outside_bytes - min(_USUAL_OUTSIDE_BYTES, now.device_total_bytes // 10) >= lacking and (
-        not now.limit_bytes or needed <= now.limit_bytes
-    ):
-        return (
-            "free the memory held outside the pool: nvidia-smi lists other processes, and another library in this "
-            "one may have a cache to empty, as with torch.cuda.empty_cache()."
-        )
-    if now.cached_bytes >= lacking and now.cached_bytes > now.held_bytes // 10:
-        return (
-            "copy or drop the small arrays that have outlived their neighbours: there is enough cached memory, "
-            "but in chunks that live blocks still occupy in part."
-        )
-    return _advice_on_arrays(now, size, lacking)
+class _Account:
+    """The pool as it was at the error. It keeps alive neither the pool nor the error, whose traceback has arrays."""
 
+    def __init__(self, pool: "DevicePool", size: int, error: Exception) -> None:
+        self._pool = weakref.ref(pool._pool)
+        self._device = pool.id
+        self._error = weakref.ref(error)
+        self._refusal = Refusal(size, _is_capturing(), pool._pool._predecessors.held_bytes(pool.id))
+        self._totals = totals(pool)
+        self._blocks = BlockList(pool)
+        # An interactive interpreter replaces its saved traceback with this error's before it prints the message.
+        has_traceback = getattr(sys, "last_traceback", None) is not None
+        self._saved = search.in_saved_traceback(self._blocks.sizes()) if has_traceback else frozenset()
+        self._lines: list[str] | None = None
 
-def _advice_on_arrays(now: Snapshot, size: int, lacking: int) -> str:
-    if now.live_bytes < lacking:
-        return f"work on this array in pieces, or in a smaller dtype: {format_bytes(size)} would not fit even alone."
-    advice = (
-        f"hold {format_bytes(lacking)} less at this point: del the arrays you are done with, or use smaller batches."
-    )
-    if not any(block.site for block in now.blocks):
-        return f"{advice} `cupool run` names the lines that allocated them."
-    most = now.by_site()[0]
-    return (
-        f"{advice} The most, {format_bytes(most.bytes)} in {plural(most.blocks, 'block')}, "
-        f"comes from {printable(most.site, 200)}."
-    )
+    def lines(self) -> list[str]:
+        if self._lines is None:
+            try:
+                self._lines = self._write()
+            except Exception:  # CuPy's line alone is better than an error while printing an error
+                return []
+        return self._lines
+
+    def _write(self) -> list[str]:
+        now = dataclasses.replace(self._totals, blocks=self._blocks.described())
+        with contextlib.suppress(Exception):  # as in a forked child, where the pool cannot be asked
+            now = self._with_holders(now)
+        return [repr(now), *growth(self._blocks), f"Most likely to help: {advise(now, self._refusal)}"]
+
+    def _with_holders(self, now: Snapshot) -> Snapshot:
+        sizes = self._still_live()
+        result = search.find(sizes, self._error())
+        found = self._with_saved_traceback(result.found)
+        explained = set(sizes).union(*(holder.addresses for holder in found))
+        freed = sum(block.bytes for block in now.blocks if block.address not in explained)
+        return dataclasses.replace(now, holders=found, search_complete=result.complete, _freed_bytes=freed)
+
+    def _still_live(self) -> dict[int, int]:
+        """The program has run on since the error, and may have freed a block and used its address again."""
+        pool = self._pool()
+        if pool is None:
+            return {}
+        then = {(block.address, block.size, block.site) for block in self._blocks}
+        now = BlockList(pool.device(self._device))
+        return {block.address: block.size for block in now if (block.address, block.size, block.site) in then}
+
+    def _with_saved_traceback(self, found: tuple[Holder, ...]) -> tuple[Holder, ...]:
+        """The blocks that the replaced traceback led to were its own, unless a variable has them too."""
+        named = [holder for holder in found if holder.cause != Cause.UNNAMED]
+        addresses = self._saved.difference(*(holder.addresses for holder in named))
+        if not addresses:
+            return found
+        sizes = self._blocks.sizes()
+        saved = saved_traceback_holder({address: sizes[address] for address in addresses})
+        others = [holder for holder in found if addresses.isdisjoint(holder.addresses)]
+        return tuple(sorted([saved, *others], key=lambda holder: -holder.bytes))
 
 
 def _is_capturing() -> bool:

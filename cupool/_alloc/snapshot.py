@@ -1,22 +1,28 @@
 """One device's memory at one moment."""
 
 import contextlib
+import dataclasses
+import itertools
 from collections import Counter
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from cupool._alloc import call_sites
+from cupool._alloc.holders.model import Holder
+from cupool._alloc.places import origin, short_site
 from cupool._cupy import binding
 from cupool._native import ffi, lib
 from cupool._util import markup
 from cupool._util.sites import UNKNOWN_SITE, SiteUse, site_lines, site_table
 from cupool._util.sizes import format_bytes
-from cupool._util.text import plural, printable
+from cupool._util.text import plural
 
 if TYPE_CHECKING:
     from cupool._alloc.pool import DevicePool
 
 _ROWS = 5
+_LARGEST_ROWS = 3
 _NOTEBOOK_ROWS = 15
 
 
@@ -28,6 +34,8 @@ class LiveBlock:
     stream: int
     site: str | None
     """`file:line (function)`, if the block was allocated while recording."""
+    callers: tuple[str, ...] = field(default=(), compare=False)
+    """The lines of the user's code that led to `site`, the innermost first."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +61,12 @@ class Snapshot:
     """The largest block that could be had."""
     blocks: tuple[LiveBlock, ...]
     """The largest first."""
+    holders: tuple[Holder, ...] = field(default=(), kw_only=True)
+    """What keeps the blocks alive, the largest first."""
+    search_complete: bool = field(default=True, kw_only=True)
+    """False if the search for holders ran out of time."""
+    _freed_bytes: int = field(default=0, kw_only=True)
+    """In an error's account, the blocks that were gone by the time of the search."""
 
     def by_site(self) -> list[SiteUse]:
         """The live blocks, summed by the line that allocated them, the largest sum first."""
@@ -67,39 +81,97 @@ class Snapshot:
         return f"{self.device} has {format_bytes(self.device_total_bytes)}{limit} ({self.backend} backend)"
 
     def _parts(self) -> list[tuple[int, str]]:
+        rare = [
+            (self.fft_plan_bytes, "of that held by CuPy's FFT plan cache"),
+            (self.graph_bytes, "held by graphs"),
+        ]
         return [
             (self.live_bytes, f"live, in {plural(len(self.blocks), 'block')}"),
-            (self.fft_plan_bytes, "of that held by CuPy's FFT plan cache"),
+            *(part for part in rare if part[0]),
             (self.cached_bytes, "cached by the pool"),
-            (self.graph_bytes, "held by graphs"),
             (self.outside_bytes, "held outside the pool (contexts, other libraries and processes)"),
             (self.device_free_bytes, "free on the device"),
         ]
 
+    def _holder_rows(self, count: int) -> list[tuple[int, str]]:
+        rows = [(holder.bytes, str(holder)) for holder in self.holders[:count]]
+        others = self.holders[count:]
+        if others:
+            rows.append((sum(holder.bytes for holder in others), plural(len(others), "other holder")))
+        if self._freed_bytes:
+            rows.append((self._freed_bytes, "freed since the error, as the failed line's temporary results are"))
+        rest = sum(block.bytes for block in self.blocks) - sum(size for size, _ in rows)
+        if rest and not self.search_complete:
+            rows.append((rest, "not traced: the search stopped at its time limit"))
+        elif rest:
+            rows.append(
+                (rest, "no Python variable: a running line's temporary results, or compiled code such as PyTorch")
+            )
+        return rows
+
+    def _origins(self) -> list[SiteUse]:
+        """As `by_site`, but a line that has several callers is listed once for each."""
+        stacks = Counter((block.site, block.callers, block.bytes) for block in self.blocks)
+        sizes: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        for (site, callers, size), count in stacks.items():
+            name = origin(site, callers) if site else UNKNOWN_SITE
+            sizes[name] += size * count
+            counts[name] += count
+        return [SiteUse(name, size, counts[name]) for name, size in sizes.most_common()]
+
+    def _largest_rows(self) -> list[tuple[int, str]]:
+        kinds = Counter((block.bytes, block.site) for block in self.blocks)
+        rows = []
+        for (size, site), count in itertools.islice(kinds.items(), _LARGEST_ROWS):
+            repeats = f"({count:,} of these)" if count > 1 else ""
+            rows.append((size, f"{short_site(site or '')} {repeats}".strip()))
+        return rows
+
     def __repr__(self) -> str:
-        lines = [f"{self._title()}:", *(f"  {format_bytes(size):>11}  {what}" for size, what in self._parts())]
-        if self.blocks:
-            lines.append("Largest live blocks:")
-            for block in self.blocks[:_ROWS]:
-                lines.append(f"  {format_bytes(block.bytes):>11}  {printable(block.site or '', 200)}".rstrip())
-        if len(self.blocks) > _ROWS and any(block.site for block in self.blocks):
-            sites = self.by_site()
-            lines += ["Live by call site:", *site_lines(sites, sum(use.bytes for use in sites), _ROWS)]
+        lines = _section(self._title(), self._parts())
+        lines += _section("Who holds it", self._holder_rows(_ROWS))
+        has_sites = any(block.site for block in self.blocks)
+        if has_sites or not self.holders:
+            lines += _section("Largest live blocks", self._largest_rows())
+        if has_sites and len(self.blocks) > _LARGEST_ROWS:
+            origins = self._origins()
+            lines += ["Live by call site:", *site_lines(origins, sum(use.bytes for use in origins), _ROWS)]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = [[markup.size(size), markup.bar(size, self.device_total_bytes), what] for size, what in self._parts()]
-        page = f"<p><b>{markup.text(self._title())}</b></p>{markup.table(['Bytes', 'Share', ''], parts, names=2)}"
+        page = f"<p><b>{markup.text(self._title())}</b></p>{_table('', self._parts(), self.device_total_bytes)}"
+        total = sum(block.bytes for block in self.blocks)
+        page += _table("Who holds it", self._holder_rows(_NOTEBOOK_ROWS), total)
         if any(block.site for block in self.blocks):
-            sites = self.by_site()
-            page += site_table(sites[:_NOTEBOOK_ROWS], sum(use.bytes for use in sites))
+            page += site_table(self._origins()[:_NOTEBOOK_ROWS], total)
         elif self.blocks:
             sizes = ", ".join(markup.size(block.bytes) for block in self.blocks[:_ROWS])
-            page += f"<p>The largest blocks: {sizes}. Within <code>cupool.record</code>, blocks get call sites.</p>"
+            page += f"<p>The largest blocks: {sizes}. After <code>%load_ext cupool</code>, blocks get call sites.</p>"
         return f"<div>{page}</div>"
 
 
+def _section(title: str, rows: list[tuple[int, str]]) -> list[str]:
+    lines = [f"  {format_bytes(size):>11}  {what}".rstrip() for size, what in rows]
+    return [f"{title}:", *lines] if rows else []
+
+
+def _table(title: str, rows: list[tuple[int, str]], total: int) -> str:
+    cells = [[markup.size(size), markup.bar(size, total), what] for size, what in rows]
+    return markup.table(["Bytes", "Share", title], cells, names=2) if rows else ""
+
+
 def take(pool: "DevicePool") -> Snapshot:
+    from cupool._alloc.holders import search  # it imports NumPy
+
+    now = totals(pool)
+    blocks = BlockList(pool)
+    found = search.find(blocks.sizes())
+    return dataclasses.replace(now, blocks=blocks.described(), holders=found.found, search_complete=found.complete)
+
+
+def totals(pool: "DevicePool") -> Snapshot:
+    """A snapshot without its blocks and holders, which are the costly part."""
     counters, survey = pool._counters(), pool._survey()
     idle = counters.held_bytes - counters.live_bytes
     graph_bytes = min(survey.graph_bytes, idle)  # other threads may have moved on between the two readings
@@ -114,20 +186,36 @@ def take(pool: "DevicePool") -> Snapshot:
         outside_bytes=max(0, survey.device_total_bytes - survey.device_free_bytes - counters.held_bytes),
         device_free_bytes=survey.device_free_bytes,
         device_total_bytes=survey.device_total_bytes,
-        limit_bytes=counters.limit,
+        limit_bytes=pool.get_limit(),
         available_bytes=survey.available_bytes,
-        blocks=_blocks(pool),
+        blocks=(),
     )
 
 
-def _blocks(pool: "DevicePool") -> tuple[LiveBlock, ...]:
-    room = 256
-    while (count := lib.cp_pool_blocks(pool._handle(), listed := ffi.new("cp_block_info[]", room), room)) > room:
-        room = 2 * count
-    found = listed[0:count]
-    names = {site: call_sites.name(site) or None for site in {block.site for block in found}}
-    blocks = [LiveBlock(block.address, block.size, block.stream, names[block.site]) for block in found]
-    return tuple(sorted(blocks, key=lambda block: -block.bytes))
+class BlockList:
+    """The live blocks as the core lists them. Making one takes no Python work for each block."""
+
+    def __init__(self, pool: "DevicePool") -> None:
+        room = 0
+        self._listed = ffi.NULL
+        self._count = lib.cp_pool_blocks(pool._handle(), self._listed, room)
+        while self._count > room:  # other threads may allocate between the calls
+            room = self._count + 64
+            self._listed = ffi.new("cp_block_info[]", room)
+            self._count = lib.cp_pool_blocks(pool._handle(), self._listed, room)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._listed[0 : self._count] if self._count else ())
+
+    def sizes(self) -> dict[int, int]:
+        """By address."""
+        return {block.address: block.size for block in self}
+
+    def described(self) -> tuple[LiveBlock, ...]:
+        stacks = {block.site for block in self}
+        names = {stack: (call_sites.name(stack) or None, call_sites.callers(stack)) for stack in stacks}
+        blocks = [LiveBlock(block.address, block.size, block.stream, *names[block.site]) for block in self]
+        return tuple(sorted(blocks, key=lambda block: -block.bytes))
 
 
 def _fft_plan_bytes(device: int) -> int:

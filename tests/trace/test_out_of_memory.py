@@ -1,6 +1,11 @@
+import collections
 import copy
+import functools
+import gc
 import pickle
 import re
+import subprocess
+import sys
 import types
 
 import pytest
@@ -39,13 +44,12 @@ def test_it_is_cupys_error_and_pickles(pool, cupy, refusal):
 
 def test_live_arrays_are_named_while_recording(pool, cupy, refusal, tmp_path):
     early = cupy.empty(100 * MiB, "b")
-    assert "`cupool run` names the lines" in advice(refusal(pool, 1000 * MiB))
     with cupool.record(tmp_path / "job.csv"):
         kept = [cupy.empty(300 * MiB, "b") for _ in range(2)]
         error = refusal(pool, 400 * MiB)
     assert "700.00 MiB  live, in 3 blocks" in str(error)
     assert re.search(r"Largest live blocks:\n +300.00 MiB  \S+test_out_of_memory.py:\d+", str(error))
-    assert re.search(r"hold \d\d.00 MiB less .* 600.00 MiB in 2 blocks, comes from \S+test_out_of", advice(error))
+    assert re.search(r"hold \d\d.00 MiB less .* `kept` in test_live.* holds 2 arrays, 600.00 MiB in all", advice(error))
     del early, kept
     assert pool.used_bytes() == 0
 
@@ -88,15 +92,18 @@ def test_a_capture_in_progress(pool, cupy, refusal):
 
 def test_the_fft_plan_cache(pool, cupy, refusal, monkeypatch):
     # cuFFT cannot run here, so the plan is a stand-in. The cache is CuPy's.
-    plan = type("Plan", (), {"gpus": None, "work_area": pool.malloc(600 * MiB)})()
+    plan = type("Plan", (), {"gpus": None})()
+    plan.work_area = pool.malloc(600 * MiB)
     cache = cupy.fft.config.get_plan_cache()
     monkeypatch.setattr(cupy.cuda, "cufft", types.SimpleNamespace(Plan1d=type(plan), PlanNd=type(plan)), raising=False)
     cache[("key",)] = plan
+    del plan, cache
     try:
-        error = refusal(pool, 600 * MiB)
+        error = str(refusal(pool, 600 * MiB))
     finally:
-        cache.clear()
+        cupy.fft.config.get_plan_cache().clear()
     assert "600.00 MiB  of that held by CuPy's FFT plan cache" in str(error)
+    assert "CuPy's FFT plan cache holds 600.00 MiB in 1 block" in error
     assert "get_plan_cache().clear()" in advice(error)
 
 
@@ -125,3 +132,137 @@ def test_memory_in_pieces(pool, refusal):
     kept = split.malloc(300 * MiB)
     assert "use the vmm backend" in advice(refusal(split, 600 * MiB))
     del kept
+
+
+LEAK = """
+    import cupool, cupool.sim
+    cupool.sim.enable(capacity="16GiB", data=False)
+    import cupy as cp
+    cupool.install()
+
+    def smooth(volume):
+        return cp.empty_like(volume)
+
+    volume = cp.empty((512, 512, 512), cp.float32)
+    cache = {}
+    with cupool.record("job.csv"):
+        for i in range(100):
+            preview = smooth(volume).shape
+            cache[i] = smooth(volume)[0]
+"""
+
+
+def test_a_leak_of_views_ends_a_program(tmp_path):
+    text = run_python(LEAK, cwd=tmp_path, check=False).stderr
+    assert "`cache` in __main__ holds 31 views of 1.00 MiB that keep 15.50 GiB alive: shape (512, 512), float32" in text
+    assert "Grown in every step, to 15.50 GiB in 31 blocks: <string>:8 (smooth), called from <string>:15" in text
+    assert advice(text).startswith("call .copy() on the views that you keep in `cache`, which would free 15.47 GiB")
+
+
+def test_a_ring_of_arrays_has_not_grown(pool, cupy, refusal, tmp_path):
+    ring = collections.deque(maxlen=8)
+    with cupool.record(tmp_path / "job.csv"):
+        for _ in range(50):
+            ring.append(cupy.empty(100 * MiB, "b"))
+    error = refusal(pool, 400 * MiB)
+    assert "`ring`" in advice(error) and "Grown" not in str(error)
+
+
+def test_a_leak_comes_before_a_remedy_that_would_only_put_it_off(pool, cupy, refusal):
+    pool.set_limit(500 * MiB)
+    rows = [cupy.empty((100, MiB), "b")[0] for _ in range(5)]
+    assert "views that you keep in `rows`" in advice(refusal(pool, MiB))
+    del rows
+
+
+def attempt(cupy):
+    first = cupy.empty(600 * MiB, "b")
+    return first, cupy.empty(600 * MiB, "b")
+
+
+def test_the_failed_functions_variables_are_named(pool, cupy):
+    with pytest.raises(MemoryError) as caught:
+        attempt(cupy)
+    assert re.search(r"Start here: `first` in attempt \(\S+:\d+\) holds an array of 600.00 MiB\.$", str(caught.value))
+
+
+def test_temporaries_are_told_apart(pool, cupy):
+    with pytest.raises(MemoryError) as caught:
+        max(cupy.empty(600 * MiB, "b"), cupy.empty(600 * MiB, "b"))
+    again = cupy.empty(500 * MiB, "b")  # at the same address
+    assert "600.00 MiB  freed since the error" in str(caught.value) and "`again`" not in str(caught.value)
+    assert "`cupool run` names the lines" in advice(caught.value)
+    del again
+
+
+def test_a_retry_inside_the_except_block(pool, cupy):
+    with pytest.raises(MemoryError) as caught:
+        try:
+            attempt(cupy)
+        except MemoryError:
+            cupy.empty(500 * MiB, "b")
+    assert re.search(r"the exception being handled holds .* through `first` in attempt", str(caught.value))
+    assert "after the `except` block" in advice(caught.value)
+
+
+def test_kept_errors(pool, cupy, refusal):
+    errors = []
+    try:
+        attempt(cupy)
+    except MemoryError as error:
+        errors.append(error)
+    assert re.match(r"keep the text of an error.* `errors` in .* 600.00 MiB", advice(refusal(pool, 500 * MiB)))
+
+
+def test_a_function_cache(pool, cupy, refusal):
+    load = functools.cache(lambda key: cupy.empty(300 * MiB, "b"))
+    load(1), load(2)
+    assert advice(refusal(pool, 500 * MiB)).startswith("call `load.cache_clear()`")
+
+
+def test_the_prompts_saved_traceback_and_its_release():
+    typed = [
+        "import cupool.sim; cupool.sim.enable(capacity='1GiB', data=False); import cupy; pool = cupool.install()",
+        "def work(): first = cupy.empty(600 << 20, 'b'); return cupy.empty(600 << 20, 'b')\n",
+        "work()",
+        "work()",
+        "1 / 0",
+        "work()",
+        "import sys; sys.last_exc = sys.last_value = sys.last_traceback = None",
+        "print(pool.used_bytes())\n",
+    ]
+    result = subprocess.run([sys.executable, "-i"], input="\n".join(typed), capture_output=True, text=True, timeout=300)
+    assert f"run `{typed[-2]}` and try again: the traceback of an earlier error kept 600.00 MiB" in result.stderr
+    assert result.stdout == "0\n"
+
+
+def test_a_retry_pays_nothing_for_the_text(pool, cupy, monkeypatch):
+    from cupool._alloc import oom
+
+    written = []
+    write = oom._Account._write
+    monkeypatch.setattr(oom._Account, "_write", lambda account: written.append(1) or write(account))
+    try:
+        attempt(cupy)
+    except MemoryError as error:
+        assert error.args[0].startswith("Out of memory allocating") and isinstance(error.args[0], str)
+        assert not written
+        assert str(error) == f"{error.args[0]}" and "Who holds it" in repr(error)
+    assert written == [1]
+
+
+@pytest.mark.parametrize("read", [str, pickle.dumps, id])
+def test_the_error_keeps_nothing_alive(pool, cupy, read):
+    mine = cupy.empty(MiB, "b")
+    gc.disable()
+    try:
+        try:
+            attempt(cupy)
+        except MemoryError as error:
+            read(error)
+            message = error.args[0]
+        del mine
+        assert pool.used_bytes() == 0
+    finally:
+        gc.enable()
+    assert "601.00 MiB  live" in str(message)

@@ -1,0 +1,46 @@
+"""Short names for places in the user's code, for text that a person reads at once."""
+
+import contextlib
+import sys
+from pathlib import Path, PurePath
+from typing import Any
+
+from cupool._util.sites import site_name, split_site
+from cupool._util.text import printable
+
+_MOST_CALLERS = 2
+
+
+def ipython_shell() -> Any:
+    """The running IPython, or None."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
+
+
+def short_file(file: str) -> str:
+    """A notebook's cell becomes "In[3]", and a path starts from its package or from the working folder."""
+    shell = ipython_shell()
+    cell = shell.compile.format_code_name(file) if shell else None
+    if cell:
+        return str(cell[1])
+    if "-packages/" in file:
+        return file.rpartition("-packages/")[2]
+    with contextlib.suppress(ValueError, OSError):  # it is elsewhere, or the working folder is gone
+        return str(PurePath(file).relative_to(Path.cwd()))
+    return file
+
+
+def short_site(site: str) -> str:
+    file, line, function = split_site(site)
+    return printable(site_name(short_file(file), line, function) if function else site, 200)
+
+
+def origin(site: str, callers: tuple[str, ...]) -> str:
+    """Such as "job.py:5 (smooth), called from job.py:16 (<module>)"."""
+    frames = [site]
+    for caller in callers[:_MOST_CALLERS]:
+        if frames[-1].endswith("(<module>)"):  # only an import or a cell magic calls that
+            break
+        frames.append(caller)
+    first, *others = map(short_site, frames)
+    return f"{first}, called from {', from '.join(others)}" if others else first

@@ -66,6 +66,12 @@ def test_the_backend_is_the_one_that_an_allocation_settles_on(sim):
     assert report["backend"] == "malloc" and "refused" in report["backend_reason"]
 
 
+def test_under_mpi_the_backend_is_malloc(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    report = doctor()
+    assert report["backend"] == "malloc" and "under MPI" in report["backend_reason"]
+
+
 def test_a_backend_named_in_the_environment(monkeypatch):
     monkeypatch.setenv("CUPOOL_BACKEND", "managed")
     report = doctor()

@@ -1,14 +1,14 @@
 import gc
 
 import pytest
-from gpu.rig import ask, kernels
 
 import cupool
+from cupool.cli._doctor.checks import driver, kernels
 
 
 @pytest.fixture
 def gpu(cupy):
-    kernels()
+    kernels.warm_up()
     yield
     cupy.cuda.runtime.deviceSynchronize()
     cupool.uninstall()
@@ -17,7 +17,7 @@ def gpu(cupy):
 
 @pytest.fixture
 def vmm(gpu):
-    if not ask("cuDeviceGetAttribute", 102, 0):
+    if not driver.attribute(driver.ATTRIBUTE_VMM):
         pytest.skip("this device has no virtual memory management")
 
 

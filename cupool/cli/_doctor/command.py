@@ -1,52 +1,72 @@
 """`cupool doctor`"""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import sys
 
 import click
 
-from cupool._util.sizes import format_bytes
 from cupool.cli import _output
 
-if TYPE_CHECKING:
-    from cupool.cli._doctor.examine import Report
+_SECONDS = 30.0
+_SIMULATED_SECONDS = 300.0  # the simulator compiles kernels with the host's C++ compiler
+_SHARE_FOR_CHECKS = 0.85  # the rest is for examining the installation
 
 
 @click.command("doctor")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Also test on device 0 each assumption that cupool makes, and time the driver. This fills an idle device for "
+    "a moment. The exit status is 1 if a check fails or does not finish.",
+)
+@click.option("--simulate", is_flag=True, help="Use the simulator even if there is a GPU.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(1, 86_400),
+    metavar="SECONDS",
+    help=f"The time that --check may take.  [default: {_SECONDS:.0f}]",
+)
 @_output.json_option
-def command(as_json: bool) -> None:
+def command(check: bool, simulate: bool, timeout: float | None, as_json: bool) -> None:
     """Check the driver, the devices and CuPy, and say how to fix what is missing."""
+    from cupool import sim
+    from cupool.cli import _probe
+    from cupool.cli._doctor import terminal
     from cupool.cli._doctor.examine import examine
 
-    report = examine()
+    if timeout is not None and not check:
+        raise click.UsageError("--timeout needs --check")
+    if simulate and not sim.enabled():
+        _probe.start_simulator(devices=2)
+    if check:
+        _check(sim.enabled(), timeout, as_json)
+    elif as_json:
+        _output.print_json(dataclasses.asdict(examine()))
+    else:
+        click.echo("\n".join(terminal.examination(examine())))
+
+
+def _check(simulate: bool, timeout: float | None, as_json: bool) -> None:
+    from cupool.cli._doctor import terminal
+    from cupool.cli._doctor.examine import examine
+    from cupool.cli._doctor.outcome import Outcome
+    from cupool.cli._doctor.supervise import run_checks
+    from cupool.cli._doctor.verdict import judge
+
+    seconds = timeout or (_SIMULATED_SECONDS if simulate else _SECONDS)
+    with _output.progress() as progress:
+        task = progress.add_task("Starting", total=None)
+
+        def show(outcome: Outcome, done: int, total: int) -> None:
+            progress.update(task, description=outcome.name, completed=done, total=total)
+
+        results = run_checks(simulate, _SHARE_FOR_CHECKS * seconds, on_start=show)
+    report = examine()  # only now, because a device in exclusive mode admits one process at a time
+    verdict = judge(results, report.backend)
     if as_json:
-        _output.print_json(dataclasses.asdict(report))
-        return
-    for topic, finding in _facts(report):
-        click.echo(f"{topic:<13}{finding}")
-    for label, colour, advices in (("Problem", "red", report.problems), ("Note", "yellow", report.notes)):
-        for advice in advices:
-            click.echo(
-                f"\n{click.style(f'{label}:', fg=colour, bold=True)} {advice.finding}\n  Remedy: {advice.remedy}"
-            )
-    if not report.problems:
-        click.echo("\nNo problem found.")
-
-
-def _facts(report: "Report") -> Iterator[tuple[str, str]]:
-    where = " (checked on the simulator)" if report.simulated else ""
-    yield "cupool", f"{report.cupool}, Python {report.python}, {report.platform}"
-    yield "Driver", f"CUDA {report.driver_cuda}{where}" if report.driver_cuda else "none that works"
-    for device in report.devices:
-        peers = f", peers: {', '.join(map(str, device.peers)) or 'none'}" if len(report.devices) > 1 else ""
-        vmm = "virtual memory" if device.vmm else "no virtual memory"
-        yield f"Device {device.id}", f"{device.name}, {format_bytes(device.total_bytes)}, {vmm}{peers}"
-    if not report.devices:
-        yield "Devices", "none"
-    yield "Backend", f"{report.backend}: {report.backend_reason}{where}" if report.backend else "none chosen"
-    packages = f" ({', '.join(report.cupy_packages)})" if report.cupy_packages else ""
-    yield "CuPy", f"{report.cupy} for CUDA {report.cupy_cuda}{packages}" if report.cupy else "none that works"
-    yield "Hook route", f"{report.hook_route}: {report.hook_reason}{where}" if report.hook_route else "not checked"
-    variables = " ".join(f"{name}={value!r}" for name, value in report.environment.items())
-    yield "Environment", variables or "none of the variables that matter is set"
+        check = dataclasses.asdict(verdict) | dataclasses.asdict(results)
+        _output.print_json(dataclasses.asdict(report) | {"check": check})
+    else:
+        click.echo("\n".join(terminal.full_report(report, results, verdict)))
+    if verdict.result != "passed":
+        sys.exit(1)

@@ -2,27 +2,45 @@ PYTHON ?= python3
 VENV ?= .venv
 # The CuPy wheel must match the driver. Without one, either runs on the simulator.
 CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep -E 'CUDA.* Version: 12\.'),12,13)
+# The machine that `make gpu-bundle` is for.
+FOR_PYTHON ?= 3.12
+FOR_MACHINE ?= $(shell uname -m)
+OFFLINE_PYTHON ?= python$(FOR_PYTHON)
+# Takes the network away from a command, where the kernel lets a user do that.
+OFFLINE = $(shell unshare --map-root-user --net true 2>/dev/null && echo unshare --map-root-user --net)
 BIN = $(VENV)/bin
-PIP = -m pip install --quiet --disable-pip-version-check
+PIP = -m pip install --quiet --disable-pip-version-check --no-compile
+NATIVE_SOURCES = $(shell find csrc cupool/include -type f -not -name '*.pyc')
 C_FILES = $(shell find csrc cupool examples tests -name '*.[ch]' -o -name '*.cpp')
+# The groups keep their order, since sorting them by their number of tests would leave the few long tests to the end.
+IN_PARALLEL = --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 OTHER_CUPYS = cupy-cuda12x==13.* cupy-cuda12x==14.*
 
-.PHONY: build test bench lint format test-package gpu-wheels gpu-check clean
+.PHONY: build test bench lint format test-package test-bundle gpu-wheels gpu-check gpu-bundle clean
 
-$(VENV)/ready: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Installing also compiles.
+$(VENV)/ready: pyproject.toml | $(BIN)/python
 	$(BIN)/python $(PIP) -e '.[cuda$(CUDA)]' 'setuptools>=77'
-	touch $@
+	touch $(VENV)/built $@
 
-$(VENV)/ready-for-tests: $(VENV)/ready
-	$(BIN)/python $(PIP) -e '.[test,lint]' 'cuda-toolkit[nvrtc,cudart]==$(CUDA).*'
-	touch $@
+$(VENV)/ready-for-tests: pyproject.toml | $(BIN)/python
+	$(BIN)/python $(PIP) -e '.[cuda$(CUDA),test,lint]' 'cuda-toolkit[nvrtc,cudart]==$(CUDA).*' rmm-cu$(CUDA)
+	touch $(VENV)/built $(VENV)/ready $@
 
-build: $(VENV)/ready
+$(VENV)/built: setup.py $(NATIVE_SOURCES)
 	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
 
-test: $(VENV)/ready-for-tests build
-	$(BIN)/python -m pytest
+# In two steps, since make would not notice that the first has done the work of the second.
+build: $(VENV)/ready
+	@$(MAKE) --no-print-directory --silent $(VENV)/built
+
+test: $(VENV)/ready-for-tests
+	@$(MAKE) --no-print-directory build
+	$(BIN)/python -m pytest $(IN_PARALLEL)
 
 bench: build
 	$(BIN)/cupool bench
@@ -41,13 +59,13 @@ format: $(VENV)/ready-for-tests
 
 # Builds the sdist and from it the wheel, then uses that outside the checkout, on the CuPys that `make test` does not.
 test-package: $(VENV)/ready-for-tests
-	rm -rf build/package
+	rm -rf build/package && mkdir -p build
 	$(BIN)/python -m build --outdir build/package . >build/package.log 2>&1 || { cat build/package.log; exit 1; }
 	$(PYTHON) -m venv build/package/venv
 	cd build/package && wheel=$$(ls *.whl) && set -ef && for cupy in $(OTHER_CUPYS); do \
 		venv/bin/python $(PIP) $$wheel $$cupy hypothesis pytest pytest-timeout; \
-		venv/bin/cupool doctor; \
-		venv/bin/cupool bench; \
+		venv/bin/cupool doctor --check --simulate; \
+		venv/bin/cupool bench --no-fit --passes 1; \
 		venv/bin/pytest -q -c ../../pyproject.toml ../../tests/core ../../tests/plan; \
 	done
 
@@ -57,6 +75,19 @@ gpu-wheels:
 
 gpu-check:
 	$(PYTHON) bench/gpu_check.py --cuda $(CUDA)
+
+# For a machine with a GPU, CuPy and pytest, and no network.
+gpu-bundle: $(VENV)/ready
+	$(BIN)/python bench/gpu_bundle.py build/gpu-bundle --python $(FOR_PYTHON) --machine $(FOR_MACHINE)
+
+# Rehearses the bundle on the simulator, with no network and a Python that has CuPy and pytest, but no cffi and no pip.
+test-bundle: gpu-bundle
+	rm -rf build/offline
+	$(OFFLINE_PYTHON) -m venv --without-pip build/offline
+	$(BIN)/python -m pip --python build/offline install --quiet --no-compile cupy-cuda$(CUDA)x pytest
+	build/offline/bin/python -c "import importlib.util as u; assert not any(map(u.find_spec, ['cffi', 'pip', 'setuptools']))"
+	cd build/offline && $(OFFLINE) bin/python ../gpu-bundle/check.py --rehearse --report report.md \
+		|| { cat report.md; exit 1; }
 
 clean:
 	rm -rf build dist *.egg-info .venv*

@@ -5,152 +5,177 @@
     python bench/gpu_check.py --rehearse  the same on the simulator, which says nothing about any GPU
 
 It needs Python and a C compiler. Fetch the wheels with the Python version and processor that will use them.
+For a machine that already has CuPy and pytest, gpu_bundle.py makes something far smaller.
 """
 
 import argparse
 import ctypes
 import json
 import os
-import platform
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import tomllib
-from collections import Counter
-from dataclasses import dataclass, field
+import zipfile
 from pathlib import Path
-from xml.etree import ElementTree
+
+from gpu_report import FAILED, PASSED, SKIPPED, Step, describe_tests, render
 
 ROOT = Path(__file__).resolve().parents[1]
 ALL_SECONDS = 465
-CONFORMANCE = ROOT / "tests/core/test_conformance.py"
+CONFORMANCE = "tests/core/test_conformance.py"
 PYTORCH = "torch==2.14.*"
 TOOLKITS = {12: "12.*", 13: "13.0.3"}  # the one that this PyTorch asks for
-PYTEST_ON_SIMULATOR = "import cupool.sim, pytest; cupool.sim.enable(devices=2); raise SystemExit(pytest.main())"
-REHEARSAL = (
-    "**This is a rehearsal on the simulator. No GPU took part.** It shows only that the check itself runs: no kernel "
-    "computed anything, no rule of the real driver was confirmed, and no time below says anything about hardware."
-)
+# As sitecustomize, this also reaches the processes that tests start.
+START_SIMULATOR = """
+import sys
+sys.modules["torch"] = None  # it cannot run on the simulator
+import cupool.sim
+cupool.sim.enable(devices=2)
+"""
 
 
-@dataclass
-class Step:
-    title: str
-    passed: bool
-    seconds: float
-    output: str
-    summary: str = ""
-    details: list[str] = field(default_factory=list)
+class NoDriverError(Exception):
+    pass
+
+
+class BrokenDriverError(Exception):
+    pass
 
 
 class Check:
-    def __init__(self, rehearse: bool) -> None:
-        self.rehearse, self.python = rehearse, sys.executable
+    """Runs the steps. The report is rewritten as each begins, so a check that is killed still leaves one."""
+
+    def __init__(self, rehearse: bool, report: Path, scratch: Path) -> None:
+        self.rehearse, self.report, self.scratch = rehearse, report, scratch
+        self.python, self.root = sys.executable, ROOT
+        self.import_path = [Path(part) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
         self.deadline = time.monotonic() + ALL_SECONDS
         self.steps: list[Step] = []
 
-    def run(self, title: str, seconds: float, *arguments: object) -> tuple[Step, str]:
-        """Runs Python, and also returns its standard output. A step that hangs is ended with all its children."""
+    def write_report(self) -> str:
+        text = render(self.steps, self.rehearse)
+        self.report.write_text(text, encoding="utf-8")
+        return text
+
+    def environment(self, first: list[Path]) -> dict[str, str]:
+        """Without the user's own settings and pytest plugins, which would change what is being checked."""
+        ignored = ("CUPOOL_", "PYTEST_", "CUPY_GPU_MEMORY_LIMIT")
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, first + self.import_path))
+        return variables | {"CUPOOL_TEST_GPU": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    def run(self, title: str, seconds: float, *arguments: object, first_on_path: Path | None = None) -> Step:
+        """Runs Python. A step that hangs is ended with all its children."""
         print(f"{title} ...", flush=True)
+        step = Step(title, FAILED, "the check was ended during this step")
+        self.steps.append(step)
+        self.write_report()
         start = time.monotonic()
-        seconds = max(0.0, min(seconds, self.deadline - start))
-        # The user's own settings would change what is being checked.
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(("CUPOOL_", "PYTEST_"))}
-        variables.pop("CUPY_GPU_MEMORY_LIMIT", None)
+        seconds = min(seconds * (3 if self.rehearse else 1), self.deadline - start)
+        if seconds <= 0:
+            step.summary = "time ran out before it started"
+            return step
+        command = [self.python, *map(str, arguments)]
+        variables = self.environment([first_on_path] if first_on_path else [])
         with (
             tempfile.TemporaryFile("w+", errors="replace") as out,
             tempfile.TemporaryFile("w+", errors="replace") as err,
         ):
-            command = [self.python, *map(str, arguments)]
-            variables["CUPOOL_TEST_GPU"] = "1"
-            child = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=out, stderr=err, start_new_session=True)
+            child = subprocess.Popen(command, cwd=self.root, env=variables, stdout=out, stderr=err, process_group=0)
             try:
-                ending = f"exit status {child.returncode}" if child.wait(seconds) else ""
+                step.status = child.wait(seconds)
+                step.summary = f"exit status {step.status}" if step.status else ""
             except subprocess.TimeoutExpired:
-                ending = f"stopped after {seconds:.0f} s"
+                step.summary = f"stopped after {seconds:.0f} s"
             finally:
                 if child.poll() is None:
                     os.killpg(child.pid, signal.SIGKILL)
-            out.seek(0), err.seek(0)
-            printed = out.read()
-            self.steps.append(Step(title, not ending, time.monotonic() - start, printed + err.read(), ending))
-        return self.steps[-1], printed
+            out.seek(0)
+            err.seek(0)
+            step.printed, step.errors = out.read(), err.read()
+        step.result = PASSED if step.status == 0 else FAILED
+        step.seconds = time.monotonic() - start
+        return step
 
-    def set_up(self, wheels: Path, cuda: int) -> bool:
+    def set_up_from_wheels(self, wheels: Path, cuda: int) -> bool:
         folder = ROOT / ".venv-gpu"
-        if not self.run("Making the environment", 60, "-m", "venv", "--clear", folder)[0].passed:
+        if self.run("Making the environment", 60, "-m", "venv", "--clear", folder).result != PASSED:
             return False
         self.python = str(folder / "bin/python")
         return self.install("Installing", wheels, "-e", ".", *needs(cuda))
 
     def install(self, title: str, wheels: Path, *packages: str) -> bool:
         offline = "--no-index", "--find-links", wheels, "--disable-pip-version-check", "--no-compile"
-        return self.run(title, 180, "-m", "pip", "install", *offline, *packages)[0].passed
+        return self.run(title, 180, "-m", "pip", "install", *offline, *packages).result == PASSED
 
-    def test(self, path: Path) -> None:
+    def set_up_from_bundle(self, wheels: Path) -> bool:
+        """Needs no pip, and changes neither the bundle nor this Python's packages."""
+        self.root, packages = self.scratch / "cupool", self.scratch / "packages"
+        shutil.copytree(ROOT, self.root, copy_function=shutil.copyfile)
+        for folder, _, _ in os.walk(self.root):
+            Path(folder).chmod(0o755)  # the bundle may be read-only
+        for wheel in wheels.glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(packages)
+        self.import_path[:0] = self.root, packages
+        if self.run("Finding CuPy and pytest", 60, "-c", "import cupy, pytest").result != PASSED:
+            return False
+        build = "setup.py", "--quiet", "egg_info", "build_ext", "--inplace"
+        return self.run("Building cupool", 150, *build).result == PASSED
+
+    def doctor(self) -> None:
+        options = ["--simulate"] if self.rehearse else ["--timeout", 75]
+        step = self.run("cupool doctor --check", 90, "-m", "cupool", "doctor", "--check", *options)
+        step.details = ["```", step.printed.strip(), "```"]
+        step.printed = ""
+
+    def test(self, name: str) -> None:
         """One process for each file, since a fault on the GPU ruins the rest of its process."""
-        start = ["-c", PYTEST_ON_SIMULATOR] if self.rehearse else ["-m", "pytest"]
-        options = ["-q", "--tb=short", "-p", "no:cacheprovider", *([] if path == CONFORMANCE else ["-m", "gpu"])]
-        title = str(path.relative_to(ROOT))
-        if self.rehearse and path != CONFORMANCE and path.parent.name != "gpu":
-            step, _ = self.run(title, 60, *start, path, *options, "--collect-only")
-            step.summary = step.summary or "collected only: its results come from kernels"
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            results = Path(folder, "results.xml")
-            step, _ = self.run(title, 150, *start, path, *options, f"--junitxml={results}", "-o", "junit_family=legacy")
-            if results.exists():
-                describe_tests(step, results)
+        results, boot = self.scratch / "results.xml", None
+        results.unlink(missing_ok=True)
+        if self.rehearse:
+            boot = self.scratch / "boot"
+            boot.mkdir(exist_ok=True)
+            (boot / "sitecustomize.py").write_text(START_SIMULATOR)
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "pytest_timeout", f"--junitxml={results}"]
+        options += ["-o", "junit_family=legacy", *([] if name == CONFORMANCE else ["-m", "gpu"])]
+        step = self.run(name, 120, "-m", "pytest", name, *options, first_on_path=boot)
+        if results.exists():
+            describe_tests(step, results)
 
     def measure(self, title: str, seconds: float, *arguments: object) -> None:
-        step, printed = self.run(title, seconds, *arguments, "--json", *(["--simulate"] if self.rehearse else []))
+        step = self.run(title, seconds, *arguments, "--json", *(["--simulate"] if self.rehearse else []))
         try:
-            figures = json.loads(printed)
+            figures = json.loads(step.printed)
         except ValueError:
-            step.passed, step.summary = False, step.summary or "it printed no JSON"
+            step.result, step.summary = FAILED, step.summary or "it printed no JSON"
             return
         step.details = ["```json", json.dumps(figures, indent=1), "```"]
         # A benchmark falls back to the simulator by itself, and its figures must never pass for a GPU's.
         if figures.get("simulated", figures.get("device") == "simulator") != self.rehearse:
-            step.passed, step.summary = False, "it did not run where it should have"
+            step.result, step.summary = FAILED, "it did not run where it should have"
 
-    def report(self) -> str:
-        verdict = "passed" if all(step.passed for step in self.steps) else "FAILED"
-        total = sum(step.seconds for step in self.steps)
-        lines = [f"# cupool {'rehearsal' if self.rehearse else 'GPU check'}: {verdict}", ""]
-        lines += [REHEARSAL, ""] if self.rehearse else []
-        lines += [f"{platform.platform()}, Python {platform.python_version()}, {total:.0f} s in all.", ""]
-        lines += ["| Step | Result | Seconds | |", "|---|---|---|---|"]
-        for step in self.steps:
-            result = "passed" if step.passed else "FAILED"
-            lines.append(f"| {step.title} | {result} | {step.seconds:.0f} | {step.summary} |")
-        for step in self.steps:
-            output = [] if step.passed else ["", "````", step.output[-20_000:].strip(), "````"]
-            lines += ["", f"## {step.title}", "", *step.details, *output] if step.details or output else []
-        return "\n".join(lines) + "\n"
+    def benchmarks(self) -> None:
+        rounds, pairs, passes = (1, 1000, 1) if self.rehearse else (5, 20_000, 3)
+        self.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", rounds, "--pairs", pairs)
+        self.measure("cupool bench", 150, "-m", "cupool", "bench", "--no-fit", "--passes", passes)
 
 
-def describe_tests(step: Step, results: Path) -> None:
-    counts: Counter[str] = Counter()
-    for case in ElementTree.parse(results).iter("testcase"):
-        skipped = case.find("skipped")
-        failed = any(child.tag in ("failure", "error") for child in case)
-        outcome = "FAILED" if failed else "passed" if skipped is None else "skipped"
-        counts[outcome] += 1
-        reason = "" if skipped is None else f" ({skipped.get('message')})"
-        step.details.append(f"- {outcome}: `{case.get('name')}`{reason}")
-        step.details += [f"  - {fact.get('name')}: {fact.get('value')}" for fact in case.iter("property")]
-    step.summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) or step.summary
+def files_with_gpu_tests() -> list[str]:
+    paths = sorted(ROOT.glob("tests/**/test_*.py"))
+    return [str(path.relative_to(ROOT)) for path in paths if "pytest.mark.gpu" in path.read_text(encoding="utf-8")]
 
 
 def needs(cuda: int) -> list[str]:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     extras = project["project"]["optional-dependencies"]
-    tools = ["cffi", "pycparser", f"cuda-toolkit[cublas,cudart,cufft,nvrtc]=={TOOLKITS[cuda]}"]
+    toolkit = f"cuda-toolkit[cublas,cudart,cufft,nvrtc]=={TOOLKITS[cuda]}"
     building = project["build-system"]["requires"]
-    return [*building, *project["project"]["dependencies"], *extras[f"cuda{cuda}"], *extras["test"], *tools]
+    return [*building, *project["project"]["dependencies"], *extras[f"cuda{cuda}"], *extras["test"], toolkit]
 
 
 def fetch(wheels: Path, packages: list[str]) -> int:
@@ -165,65 +190,113 @@ def fetch(wheels: Path, packages: list[str]) -> int:
     return status
 
 
-def find_driver() -> tuple[int, str]:
-    """The driver's major CUDA version, and why no GPU can be used, or ""."""
+def start_driver() -> int:
+    """The major version of CUDA to use with this driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        return 13, f"no CUDA driver was found ({error})"
-    version = ctypes.c_int()
-    if result := driver.cuDriverGetVersion(ctypes.byref(version)) or driver.cuInit(0):
-        return 13, f"the CUDA driver did not start (error {result})"
-    return min(version.value // 1000, 13), "" if version.value >= 12000 else "the driver is older than CUDA 12"
+        if str(error).startswith("libcuda.so.1: cannot open"):
+            raise NoDriverError("no CUDA driver was found") from error
+        raise BrokenDriverError(f"the CUDA driver does not load: {error}") from error
+    version, devices = ctypes.c_int(), ctypes.c_int()
+    try:
+        result = driver.cuDriverGetVersion(ctypes.byref(version)) or driver.cuInit(0)
+        result = result or driver.cuDeviceGetCount(ctypes.byref(devices))
+    except AttributeError as error:
+        raise BrokenDriverError(f"libcuda.so.1 is no CUDA driver: {error}") from error
+    if result:
+        raise BrokenDriverError(f"the CUDA driver did not start (error {result})")
+    if not devices.value:
+        raise BrokenDriverError("the CUDA driver sees no device")
+    if version.value < 12000:
+        raise BrokenDriverError("the driver is older than CUDA 12")
+    return min(version.value // 1000, 13)
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", nargs="?", choices=["check", "wheels"], default="check")
     parser.add_argument("--cuda", type=int, choices=[12, 13], help="default: the driver's version, or 13")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheelhouse", help="where they are kept")
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-check.md")
     parser.add_argument("--rehearse", action="store_true", help="use the simulator")
-    parser.add_argument("--here", action="store_true", help="use this Python's packages, and install nothing")
+    setting_up = parser.add_mutually_exclusive_group()
+    setting_up.add_argument("--here", action="store_true", help="use this Python's packages, and install nothing")
+    setting_up.add_argument("--bundled", type=Path, metavar="WHEELS", help="what a bundle's check.py passes")
+    parser.add_argument("--only", action="append", metavar="FILE", help="of the checks, run only this file of tests")
     parser.add_argument("--no-benchmarks", action="store_true")
     parser.add_argument("--no-torch", action="store_true", help="do not fetch PyTorch, which is most of the wheels")
     given = parser.parse_args()
-    driver_version, problem = find_driver()
-    cuda = given.cuda or max(driver_version, 12)
-    wheels = given.wheels.resolve() / f"cuda{cuda}"
-    # PyPI's PyTorch is built for CUDA 13.
-    packages = ([PYTORCH] if cuda == 13 and not given.no_torch else []) + needs(cuda)
-    if given.action == "wheels":
-        return fetch(wheels, packages)
-    if problem and not given.rehearse:
-        print(f"Skipped, and nothing was checked: {problem}. --rehearse tries the check itself on the simulator.")
-        return 0
-    if not given.here and not (wheels / "complete").exists() and (status := fetch(wheels, packages)):
-        return status
+    if given.action == "check":
+        try:
+            given.report.parent.mkdir(parents=True, exist_ok=True)
+            given.report.open("a").close()
+        except OSError as error:
+            parser.error(f"cannot write the report to {given.report}: {error.strerror}")
+    return given
 
-    given.report.parent.mkdir(parents=True, exist_ok=True)
-    check = Check(given.rehearse)
-    if given.here or check.set_up(wheels, cuda):
-        if not given.rehearse:
-            step, printed = check.run("cupool doctor", 60, "-m", "cupool", "doctor")
-            step.details = ["```", printed.strip(), "```"]
-        marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text()]
-        integrations = [path for path in marked if path.parent.name == "integrations"]
-        for path in dict.fromkeys([CONFORMANCE, *marked]):
-            if path not in integrations:
-                check.test(path)
-        if not given.no_benchmarks:
-            check.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", 5, "--pairs", 20_000)
-            check.measure("cupool bench", 180, "-m", "cupool", "bench", "--no-fit")
-        # PyTorch is slow to install, so it comes last. Without it, its tests skip and say why.
-        if not given.here and not given.no_torch and any(wheels.glob("torch-*")):
-            check.install("Installing PyTorch", wheels, PYTORCH)
-        for path in integrations:
-            check.test(path)
-    report = check.report()
-    given.report.write_text(report, encoding="utf-8")
-    print(f"\n{report.split(chr(10) + '## ')[0]}\nThe report is {given.report}")
-    return 0 if all(step.passed for step in check.steps) else 1
+
+def packages_for(cuda: int, with_torch: bool) -> list[str]:
+    # PyPI's PyTorch is built for CUDA 13.
+    return ([PYTORCH] if cuda == 13 and with_torch else []) + needs(cuda)
+
+
+def run_steps(check: Check, given: argparse.Namespace, cuda: int) -> None:
+    wheels = given.wheels.resolve() / f"cuda{cuda}"
+    from_wheels = not given.here and not given.bundled
+    if given.bundled and not check.set_up_from_bundle(given.bundled):
+        return
+    if from_wheels:
+        if not (wheels / "complete").exists() and fetch(wheels, packages_for(cuda, not given.no_torch)):
+            check.steps.append(Step("Fetching the wheels", FAILED, "pip's error is on the terminal"))
+            return
+        check.deadline = time.monotonic() + ALL_SECONDS
+        if not check.set_up_from_wheels(wheels, cuda):
+            return
+    if given.only:
+        for name in given.only:
+            check.test(name)
+        return
+
+    check.doctor()
+    # The doctor has just run the checks of test_driver_rules.py.
+    names = [name for name in files_with_gpu_tests() if name not in (CONFORMANCE, "tests/gpu/test_driver_rules.py")]
+    integrations = [name for name in names if name.startswith("tests/integrations/")]
+    for name in [CONFORMANCE, *(name for name in names if name not in integrations)]:
+        check.test(name)
+    # PyTorch is slow to install, so it comes late. Without it, its tests skip and say why.
+    if from_wheels and not given.no_torch and not given.rehearse and any(wheels.glob("torch-*")):
+        check.install("Installing PyTorch", wheels, PYTORCH)
+    for name in integrations:
+        check.test(name)
+    if not given.no_benchmarks:
+        check.benchmarks()
+
+
+def main() -> int:
+    given = parse_arguments()
+    driver_cuda, obstacle = 13, None
+    try:
+        driver_cuda = start_driver()
+    except NoDriverError as error:
+        # A bundle is run for no other purpose, but `make gpu-check` may be part of a script for any machine.
+        obstacle = Step("Starting the driver", FAILED if given.bundled else SKIPPED, str(error))
+    except BrokenDriverError as error:
+        obstacle = Step("Starting the driver", FAILED, str(error))
+    cuda = given.cuda or driver_cuda
+    if given.action == "wheels":
+        return fetch(given.wheels.resolve() / f"cuda{cuda}", packages_for(cuda, not given.no_torch))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        check = Check(given.rehearse, given.report, Path(scratch))
+        if obstacle and not given.rehearse:
+            obstacle.summary += "; --rehearse tries the check itself on the simulator"
+            check.steps.append(obstacle)
+        else:
+            run_steps(check, given, cuda)
+    overview = check.write_report().partition("\n## ")[0]
+    print(f"\n{overview}\nThe report is {given.report}")
+    return 1 if any(step.result == FAILED for step in check.steps) else 0
 
 
 if __name__ == "__main__":

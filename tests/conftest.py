@@ -26,8 +26,12 @@ if not ON_GPU:
     _size_cupys_tables()
 
 
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
+        # With several processes, one runs a whole file, so a module's fixture is made once. So is native/'s build.
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder == "native" else f"{folder}-{item.path.stem}"))
         if not ON_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU: set CUPOOL_TEST_GPU=1, or run `make gpu-check`"))
         if ON_GPU and "sim" in getattr(item, "fixturenames", ()):

@@ -1,33 +1,71 @@
-"""What can be checked of `make gpu-check` with no GPU."""
+"""What can be checked of `make gpu-check` with no GPU. `make test-bundle` rehearses the whole of it."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from cupy_backends.cuda.libs import nvrtc
-from gpu.rig import SOURCE
+
+import cupool
+
+BENCH = Path(__file__).parents[2] / "bench"
+BROKEN_DRIVER = "int cuDriverGetVersion(int *v) { *v = 13000; return 0; } int cuInit(int flags) { return 803; }"
+TESTS = {
+    "passes": "def test(): pass",
+    "skips": "def test(): pytest.skip('no such thing here')",
+    "lacks_a_package": "raise ModuleNotFoundError(\"No module named 'numba'\")",
+    "lacks_its_own_module": "import no_such_helper",
+    "crashes": "def test(): pass\ndef test_more(): os.abort()",
+    "is_interrupted": "def test(): pass\ndef test_more(): raise KeyboardInterrupt",
+}
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_kernels_compile(architecture):
-    program = nvrtc.createProgram(SOURCE, "kernels.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [f"-arch={architecture}"])
-        binary = nvrtc.getCUBIN(program)
-    finally:
-        log = nvrtc.getProgramLog(program)
-        nvrtc.destroyProgram(program)
-        assert not log.strip("\0")
-    assert b".text.spin" in binary and b".text.add" in binary
+def gpu_check(report, *options):
+    """The exit status and the report."""
+    command = [sys.executable, BENCH / "gpu_check.py", "--here", "--report", report, *options]
+    status = subprocess.run(command, capture_output=True).returncode
+    return status, report.read_text(encoding="utf-8")
 
 
-def test_a_rehearsal_passes_and_says_what_it_is(tmp_path):
-    script, report = Path(__file__).parents[2] / "bench/gpu_check.py", tmp_path / "report.md"
-    command = [sys.executable, script, "--rehearse", "--here", "--no-benchmarks", "--report", report]
-    result = subprocess.run(command, capture_output=True, text=True)
-    text = report.read_text(encoding="utf-8")
-    assert result.returncode == 0, text
-    assert text.startswith("# cupool rehearsal: passed") and "No GPU took part" in text
-    assert "- passed: `test_chunks_move_under_queued_work`" in text and "cuMemUnmap, 8 MiB" in text
-    assert "- skipped: `test_results_equal_numpys[vmm-fft]` (the simulator has no cuFFT)" in text
+def test_a_file_has_passed_only_if_a_test_in_it_has(tmp_path):
+    options = []
+    for name, code in TESTS.items():
+        path = tmp_path / f"test_{name}.py"
+        path.write_text(f"import os, pytest\nfrom pytest import mark\npytestmark = mark.gpu\n{code}\n")
+        options += ["--only", path]
+    status, report = gpu_check(tmp_path / "report.md", "--rehearse", *options)
+    results = [line.split(" | ")[1] for line in report.splitlines() if line.startswith(f"| {tmp_path}")]
+    assert results == ["passed", "skipped", "skipped", "FAILED", "FAILED", "FAILED"], report
+    assert status == 1 and report.startswith("# cupool rehearsal: FAILED") and "No GPU took part" in report
+    assert "(no such thing here)" in report and "(needs numba)" in report
+
+
+@pytest.mark.parametrize(
+    ("driver", "reason"),
+    [("refusing", "did not start (error 803)"), ("foreign", "is no CUDA driver"), ("damaged", "does not load")],
+)
+def test_a_driver_that_is_present_and_does_not_start_fails_the_check(tmp_path, monkeypatch, driver, reason):
+    library = tmp_path / "libcuda.so.1"
+    if driver == "refusing":
+        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=BROKEN_DRIVER.encode(), check=True)
+    elif driver == "foreign":
+        shutil.copy(cupool.library_path(), library)
+    else:
+        library.write_text("cut short")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    status, report = gpu_check(tmp_path / "new" / "report.md")
+    assert status == 1 and report.startswith("# cupool GPU check: FAILED") and reason in report
+
+
+def test_with_no_driver_the_report_says_that_nothing_was_checked(tmp_path):
+    if not subprocess.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]).returncode:
+        pytest.skip("this machine has a driver")
+    status, report = gpu_check(tmp_path / "report.md")
+    assert status == 0 and report.startswith("# cupool GPU check: nothing was checked")
+
+
+def test_a_bundle_never_replaces_another_folder(tmp_path):
+    (tmp_path / "thesis.tex").write_text("years of work")
+    result = subprocess.run([sys.executable, BENCH / "gpu_bundle.py", tmp_path], capture_output=True, text=True)
+    assert result.returncode == 2 and "other than a bundle" in result.stderr and (tmp_path / "thesis.tex").exists()

@@ -63,8 +63,8 @@ class Snapshot:
     """The largest first."""
     holders: tuple[Holder, ...] = field(default=(), kw_only=True)
     """What keeps the blocks alive, the largest first."""
-    search_complete: bool = field(default=True, kw_only=True)
-    """False if the search for holders ran out of time."""
+    search_complete: bool = field(default=False, kw_only=True)
+    """False if the search for holders ran out of time, or was left out."""
     _freed_bytes: int = field(default=0, kw_only=True)
     """In an error's account, the blocks that were gone by the time of the search."""
 
@@ -101,9 +101,9 @@ class Snapshot:
         if self._freed_bytes:
             rows.append((self._freed_bytes, "freed since the error, as the failed line's temporary results are"))
         rest = sum(block.bytes for block in self.blocks) - sum(size for size, _ in rows)
-        if rest and not self.search_complete:
+        if rest and rows and not self.search_complete:
             rows.append((rest, "not traced: the search stopped at its time limit"))
-        elif rest:
+        elif rest and self.search_complete:
             rows.append(
                 (rest, "no Python variable: a running line's temporary results, or compiled code such as PyTorch")
             )
@@ -161,13 +161,16 @@ def _table(title: str, rows: list[tuple[int, str]], total: int) -> str:
     return markup.table(["Bytes", "Share", title], cells, names=2) if rows else ""
 
 
-def take(pool: "DevicePool") -> Snapshot:
-    from cupool._alloc.holders import search  # it imports NumPy
-
+def take(pool: "DevicePool", *, holders: bool = True) -> Snapshot:
     now = totals(pool)
     blocks = BlockList(pool)
+    now = dataclasses.replace(now, blocks=blocks.described())
+    if not holders:
+        return now
+    from cupool._alloc.holders import search  # it imports NumPy
+
     found = search.find(blocks.sizes())
-    return dataclasses.replace(now, blocks=blocks.described(), holders=found.found, search_complete=found.complete)
+    return dataclasses.replace(now, holders=found.found, search_complete=found.complete)
 
 
 def totals(pool: "DevicePool") -> Snapshot:

@@ -70,7 +70,7 @@ class Roots:
     def _output_history(self) -> Iterator[Root]:
         """`%reset out` empties `Out`, but IPython still has the results under names such as `_7`."""
         history = self._shell.history_manager.output_hist
-        listed = {id(result) for result in history.values()}
+        listed = {id(result) for result in list(history.values())}
         yield Root(history, "Out", "the notebook", Rank.INTERPRETER, Cause.OUTPUT_HISTORY)
         for name, result in named_items(self._shell.user_ns_hidden):
             if OUTPUT_NAME.fullmatch(name) and id(result) not in listed:

@@ -39,19 +39,23 @@ void parse_hex(const char *text, const cell *cells, size_t count, uint64_t *valu
 
 static bool read_time(const char *at, const char *end, double *value) {
     int64_t whole, part;
-    if (!(at = digits(at, end, &whole))) return false;
+    at = digits(at, end, &whole);
+    if (!at) return false;
     *value = (double)whole;
     if (at < end && *at >= '0' && *at <= '9') /* nanoseconds since 1970 have 19 digits */
         *value = *value * 10 + (*at++ - '0');
-    for (int field = 0, clock = at < end && *at == ':'; clock && field < 2; field++) {
-        if (at == end || *at != ':' || !(at = digits(at + 1, end, &part))) return false;
+    bool is_clock = at < end && *at == ':';
+    for (int field = 0; is_clock && field < 2; field++) {
+        if (at == end || *at != ':') return false;
+        at = digits(at + 1, end, &part);
+        if (!at) return false;
         *value = *value * 60 + (double)part;
     }
     if (at == end) return true;
     /* Early RMM put a colon before the fraction, and a spreadsheet may put a comma. */
     if ((*at != '.' && *at != ':' && *at != ',') || digits(at + 1, end, &part) != end) return false;
     double scale = 1;
-    while (++at < end) scale *= 10;
+    for (at++; at < end; at++) scale *= 10;
     *value += (double)part / scale;
     return true;
 }

@@ -66,14 +66,16 @@ static void remove_block(pairing *self, uint32_t *entry) {
         }
     }
     self->index[hole] = 0;
-    if (position != --self->live_count) {
+    self->live_count--;
+    if (position != self->live_count) {
         self->live[position] = self->live[self->live_count];
         *find(self, &self->live[position]) = (uint32_t)position + 1;
     }
 }
 
 static void note(pairing *self, enum oddity oddity, const trace_event *event) {
-    if (self->odd_count[oddity]++ == 0) self->odd_row[oddity] = event->row;
+    if (self->odd_count[oddity] == 0) self->odd_row[oddity] = event->row;
+    self->odd_count[oddity]++;
 }
 
 static void end_block(pairing *self, uint32_t *entry, const trace_event *event, trace_event *out) {
@@ -82,7 +84,7 @@ static void end_block(pairing *self, uint32_t *entry, const trace_event *event, 
     out->kind = EVENT_FREE;
     out->block = block->block;
     out->size = block->size;
-    out->site = block->site;
+    out->stack = block->stack;
     remove_block(self, entry);
 }
 
@@ -138,7 +140,7 @@ static trace_event *on_free(pairing *self, const trace_event *event, trace_event
     return out;
 }
 
-/* For the events to come: an index entry, and later the block that it points to. */
+/* Hides cache misses: fetches the index entry of an event far ahead, and the live block of one half as far. */
 static void prefetch(const pairing *self, const trace_event *event) {
     size_t mask = self->index_size - 1;
     __builtin_prefetch(&self->index[hash(event + AHEAD) & mask]);
@@ -170,7 +172,9 @@ int64_t pairing_feed(pairing *self, const trace_event *in, size_t count, trace_e
 
 pairing *pairing_new(void) {
     pairing *self = calloc(1, sizeof *self);
-    if (self && (!(self->freed = calloc(FREED_SIZE, sizeof *self->freed)) || !make_room(self))) {
+    if (!self) return NULL;
+    self->freed = calloc(FREED_SIZE, sizeof *self->freed);
+    if (!self->freed || !make_room(self)) {
         pairing_delete(self);
         return NULL;
     }

@@ -43,7 +43,7 @@ typedef struct {
     int64_t size;
     int64_t block; /* blocks are numbered as they first appear */
     double time;
-    int32_t site;
+    int32_t stack;
     int32_t stream;
     int32_t row; /* of the input batch */
     int16_t device;
@@ -71,7 +71,7 @@ enum pairing_error { PAIRING_NO_MEMORY = -1, PAIRING_OVERFLOW = -2 };
 
 pairing *pairing_new(void);
 void pairing_delete(pairing *self);
-/* Writes up to 2 * count events, and returns how many, or an error. A free takes its block's size and site.
+/* Writes up to 2 * count events, and returns how many, or an error. A free takes its block's size and stack.
  * Blocks of no bytes and repeated frees are left out, and a free is added where an address is reused without one. */
 int64_t pairing_feed(pairing *self, const trace_event *in, size_t count, trace_event *out);
 

@@ -44,8 +44,10 @@ int64_t split_rows(const char *text, size_t size, char separator, size_t width, 
             const char *start = at + quoted;
             at = next(start, end, quoted ? '"' : separator);
             cells[column * room + rows] = (cell){(int32_t)(start - text), (int32_t)(at - text)};
-            if (quoted && *at++ != '"') return -1;
-            if (*at++ != (column + 1 < width ? separator : '\n')) return -1;
+            if (quoted && *at != '"') return -1;
+            at += quoted;
+            if (*at != (column + 1 < width ? separator : '\n')) return -1;
+            at++;
         }
         lines[rows++] = line;
     }

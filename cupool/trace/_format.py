@@ -11,6 +11,8 @@ RMM_TITLES = ("Thread", "Time", "Action", "Pointer", "Size", "Stream")
 VERSION_1_TITLES = (*RMM_TITLES, "Device", "Held", "Site")
 TITLES = (*VERSION_1_TITLES, "Host", "Stack", "Frames")
 MARKER = re.compile(r"cupool[ _]?v(\d{1,9})[ _]?(open|done)?")
+MAX_DEPTH = 1024
+OUTER_FRAMES = "(outer frames)"
 EARLIER_MARK = "earlier"
 EARLIER_SITE = "(allocated before the recording)"
 

@@ -1,13 +1,12 @@
 """The report page, in headless Chromium with the network off."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from cupool.trace._readers._read import open_log
-from cupool.trace._report._page import render
-from cupool.trace._report._summarise import summarise
+from cupool.trace import Report
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
@@ -32,8 +31,8 @@ def show(browser, tmp_path):
     page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
 
     def show(text, name="job.csv"):
-        (tmp_path / name).write_text(text)
-        (tmp_path / "page.html").write_text(render(summarise(open_log(tmp_path / name))), "utf-8")
+        (tmp_path / name).write_text(text, "utf-8")
+        (tmp_path / "page.html").write_bytes(Report(tmp_path / name, folder="/home/user", page=True).page())
         page.goto((tmp_path / "page.html").as_uri())
         page.wait_for_selector("#sizes .main-svg")
         return page
@@ -55,7 +54,11 @@ def test_the_page_shows_the_trace_and_zooms(show):
     assert page.locator("img, i").count() == 0
     assert page.inner_text("#end td:nth-child(4)") == "a.py:2 (f)"
     assert page.inner_text("#streams td") == "0x7"
-    assert page.evaluate("timeline.data.map(trace => trace.y)") == [[1, 1.5, 1.5, 0.5], [2, 2, 2, 2], [1.5]]
+    live = [1, 1.5, 1.5, 0.5]
+    assert page.evaluate("timeline.data.map(trace => trace.y)") == [[0, 0.5, 0.5, 0.5], live, live, [2, 2, 2, 2], [1.5]]
+    assert page.locator("#timeline .legendtext").all_text_contents()[:2] == ["a.py:2 (f)", HOSTILE.removeprefix("</")]
+    assert page.locator("#peak .flames button").nth(1).get_attribute("title").startswith(HOSTILE)
+    assert page.locator("#peak-host").count() == 0
     assert page.locator("#sizes .point").count() == 4
 
     box = page.locator("#timeline .nsewdrag").bounding_box()
@@ -66,6 +69,35 @@ def test_the_page_shows_the_trace_and_zooms(show):
     page.wait_for_function("() => timeline.layout.xaxis.range[0] > 0.5 && timeline.layout.xaxis.range[1] < 2.5")
     page.check("[value=event]")
     assert page.evaluate("timeline.data[0].x") == [1, 2, 3, 4]
+
+
+def test_flame_graphs_split_a_line_by_its_callers(show):
+    page = show(Path(__file__).with_name("sample_v2.csv").read_text("utf-8"))
+
+    def boxes(section):
+        """Each box's first line, its row, and its share of the width."""
+        return page.locator(f"#{section} .flames button").evaluate_all(
+            """boxes => boxes.map(box => [box.firstChild.textContent, box.offsetTop / 38,
+                                          Math.round(100 * box.offsetWidth / box.parentNode.offsetWidth)])"""
+        )
+
+    assert boxes("peak") == [
+        ["14.00 MiB All blocks", 0, 100],
+        ["10.00 MiB job.py:9 (<module>)", 1, 71],
+        ["8.00 MiB job.py:4 (main)", 2, 57],
+        ["8.00 MiB a,é.py:7 (smooth)", 3, 57],
+        ["2.00 MiB job.py:5 (main)", 2, 14],
+        ["2.00 MiB a,é.py:7 (smooth)", 3, 14],
+        ["4.00 MiB (no call site)", 1, 29],
+    ]
+    assert page.inner_text("#peak .flames button:has-text('job.py:4') code") == 'cache[i] = smooth(x | y)[0] # "a"'
+    assert page.inner_text("#peak td code") == "return cupy.ones(n)"
+    page.click("#peak .flames button:has-text('job.py:5')")
+    assert boxes("peak")[2:] == [["2.00 MiB job.py:5 (main)", 2, 100], ["2.00 MiB a,é.py:7 (smooth)", 3, 100]]
+    page.check("#end .libraries input")
+    assert boxes("end")[-1] == ["1.00 MiB basic.py:185 (ones)", 4, 11]
+    assert page.inner_text("#peak-host b") == "2.00 MiB"
+    assert page.evaluate("timeline.data.find(trace => trace.name == 'In host memory').y") == [0, 0, 2, 2, 2, 0, 0]
 
 
 def test_a_spike_of_one_event_survives_thinning(show, tmp_path):

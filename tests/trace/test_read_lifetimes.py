@@ -5,6 +5,7 @@ import pytest
 from cupool._util.errors import InputError
 from cupool._util.text import guard_formula, unguard_formula
 from cupool.trace import _model
+from cupool.trace._readers import _source
 from cupool.trace._readers._read import read
 
 FILE = "id,lower,upper,size\nb1,0,3,4\nCafé,3,9,4096\n007,2,2,0\n"
@@ -29,6 +30,33 @@ def test_lifetimes_read_the_same_however_they_were_saved(tmp_path, content):
     assert list(found.ids) == ["b1", "Café", "007"]
     assert (found.lower.tolist(), found.upper.tolist(), found.size.tolist()) == ([0, 3, 2], [3, 9, 2], [4, 4096, 0])
     assert (found.alignment, found.offset, found.extra) == (None, None, {})
+
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("name", ["é", "€5", "größe", "\u2019a"])
+def test_one_letter_is_enough_to_tell_the_encoding(tmp_path, encoding, name):
+    for end in ("", "\n", "\r\n", "\n" + "\0" * 4096):
+        assert list(load(tmp_path, f"lower,upper,size,id\n0,1,2,{name}{end}".encode(encoding)).ids) == [name]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("piece", [4096, 4097, 4098])
+def test_the_encoding_may_show_only_late_in_a_long_file(tmp_path, monkeypatch, encoding, piece):
+    monkeypatch.setattr(_source, "PIECE_BYTES", piece)
+    letters = "éèü" if encoding == "cp1252" else "模型😀"
+    ids = [str(number) for number in range(1000)] + [f"{letters * 5}{number}" for number in range(500)]
+    text = "id,lower,upper,size\n" + "".join(f"{name},0,1,2\n" for name in ids)
+    assert list(load(tmp_path, gzip.compress(text.encode(encoding))).ids) == ids
+
+
+@pytest.mark.parametrize(
+    "title", ["Отчёт".encode("cp1251"), "メモリ、使用量".encode("shift_jis"), b"\x81\x8d", b"\xe9 \xc3\xa9"]
+)
+def test_text_in_any_other_encoding_does_not_hide_the_numbers(tmp_path, title):
+    assert load(tmp_path, title + b"\nid,lower,upper,size\n" + title + b",0,1,2\n").size.tolist() == [2]
 
 
 def test_optional_and_unknown_columns(tmp_path):
@@ -80,7 +108,7 @@ def test_formulas_are_guarded_and_come_back(text):
     assert unguard_formula(guard_formula(text)) == text
 
 
-@pytest.mark.parametrize(("cell", "text"), [(b" b\t", "b"), (b"\xe9", "é"), (b'"b\nc"', "b\nc"), (b"'=b", "=b")])
+@pytest.mark.parametrize(("cell", "text"), [(b" b\t", "b"), ("é".encode(), "é"), (b'"b\nc"', "b\nc"), (b"'=b", "=b")])
 def test_an_odd_id_leaves_its_neighbours_alone(tmp_path, cell, text):
     content = "lower,upper,size,id\n0,1,1,ü\n0,1,1,".encode() + cell + b"\n0,1,1,'z"
     assert list(load(tmp_path, content).ids) == ["ü", text, "'z"]

@@ -4,7 +4,10 @@ import codecs
 import csv
 import gzip
 import io
+import json
 import os
+import pickle
+import random
 import threading
 
 import numpy as np
@@ -83,6 +86,9 @@ SAVED = {
     "trailing separators": HEADER + LOG[len(HEADER) :].replace("\n", ",,\n"),
     "no last line end": LOG.rstrip(),
     "header repeated": LOG.replace("\n8,10:00:00.000005", "\n" + HEADER + "8,10:00:00.000005"),
+    "someone else's host and stack": each_line(lambda line: line + ",node7,main").replace(
+        "node7,main", "Host,Stack", 1
+    ),
     "thousands": LOG.replace("2048000", '"2,048,000"').replace(",1000,", ',"1,000",'),
     "floats": LOG.replace(",500,", ",500.0,").replace("2048000", "2.048000E+06"),
     "note over two lines": each_line(lambda line: line + ',"a\nb"').replace('"a\nb"', "Note", 1),
@@ -119,11 +125,10 @@ BAD = [
     (LOG.replace("Thread", "Size"), "line 1: the header has two columns named size"),
     (HEADER.replace("\n", ",cupool_v99_done\n"), "format version 99"),
     (LOG + "x" * 200_000 + "\n", "line 9: the line is longer than the limit"),
-    (gzip.compress(bytes(20 << 20), 1), "line 1: the line is longer than the limit"),
+    (gzip.compress(HEADER.encode() + b"x" * (20 << 20), 1), "line 2: the line is longer than the limit"),
     (gzip.compress(HEADER.encode() + b"\n" * (9 << 20), 1), "more blank lines than"),
     (gzip.compress(LOG.encode())[:-8] + bytes(8), "gzip data is damaged"),
     (b"PK\x03\x04....", "Excel workbook"),
-    (bytes(range(256)), "found no header"),
     ("", "the file is empty"),
     ("id,lower,upper,size\na,0,1,2\n", "lists lifetimes"),
 ]
@@ -135,6 +140,33 @@ def test_a_bad_log_names_the_file_line_and_cause(save, content, message):
     with pytest.raises(InputError, match=message) as caught:
         read_trace(path)
     assert str(caught.value).startswith(str(path))
+
+
+OTHER_KINDS = {
+    "json on one line": lambda: json.dumps({"traceEvents": [{"id": 1, "size": 2}] * 50_000}).encode(),
+    "json on many lines": lambda: json.dumps([{"action": "alloc"}] * 5000, indent=1).encode(),
+    "a wide table": lambda: (b"1.5," * 20_000 + b"\n") * 30,
+    "another table": lambda: b"id,name,size\n1,a,2\n",
+    "a page with a long script": lambda: b"<html>\n<script>" + b"x" * 300_000 + b"\n",
+    "zeros": lambda: gzip.compress(bytes(20 << 20), 1),
+    "noise": lambda: random.Random(0).randbytes(300_001),
+    "every byte": lambda: bytes(range(256)),
+    "a zip archive": lambda: b"PK\x03\x04....",
+    "a pickled list": lambda: pickle.dumps([1, 2, 3]),
+    "a pickled dict": lambda: pickle.dumps({"weights": bytes(20 << 20)}),
+    "a pickled array": lambda: pickle.dumps(np.zeros(3)),
+}
+
+
+@pytest.mark.parametrize("size", [None, 100 << 30])
+@pytest.mark.parametrize("make", OTHER_KINDS.values(), ids=OTHER_KINDS)
+def test_a_file_of_another_kind_is_refused_as_that(save, make, size):
+    path = save(make())
+    if size:
+        os.truncate(path, size)
+    with pytest.raises(InputError, match=r"not a kind of file .* RMM logs .* PyTorch memory snapshots .* lifetimes"):
+        read(path)
+    path.unlink()
 
 
 def test_a_missing_file_or_a_folder(tmp_path):
@@ -167,7 +199,9 @@ def test_a_log_cut_anywhere_is_read_as_far_as_it_goes(save):
         assert any("cut off" in warning for warning in trace.warnings) == ("\n" not in text[length - 1 : length + 1])
 
 
-@pytest.mark.parametrize(("extra", "held"), [("", None), (",0,4096,job.py:1 (f),", 4096)])
+@pytest.mark.parametrize(
+    ("extra", "held"), [("", None), (",0,4096,job.py:1 (f),", 4096), (",0,4096,job.py:1 (f),0,7,,", 4096)]
+)
 def test_the_tail_of_a_log_needs_no_header(save, extra, held):
     rows = ["ate,0x10,8,0", "7,10:00:01.5,allocate,0x20,512,0x2", "7,10:00:02.5,free,0x10,8,0"]
     summary = summarise(open_log(save("".join(f"{row}{extra}\n" for row in rows))))
@@ -254,8 +288,8 @@ def test_devices_may_share_an_address(save):
 )
 def test_times(save, times):
     log = open_log(save(HEADER + "".join(f"1,{time},allocate,{i + 1},1,0\n" for i, time in enumerate(times))))
-    ((batch, _),) = log.batches()
-    assert batch["time"] == pytest.approx([0, 0.5, 0.5, 2], abs=1e-5)
+    (batch,) = log.batches()
+    assert batch.events["time"] == pytest.approx([0, 0.5, 0.5, 2], abs=1e-5)
 
 
 def test_times_that_a_spreadsheet_rounded_only_warn(save):

@@ -6,7 +6,9 @@ import pickle
 import pytest
 
 from cupool._util.errors import InputError
+from cupool.trace import Report
 from cupool.trace._readers._read import open_log, read
+from cupool.trace._report._summarise import summarise
 
 FRAMES = [
     {"filename": "CUDACachingAllocator.cpp", "line": 0, "name": "malloc"},
@@ -59,11 +61,66 @@ def test_earlier_blocks_count_towards_the_peak(tmp_path, protocol):
 
 def test_sites_times_and_bytes_held(tmp_path):
     log = open_log(save(tmp_path, pickle.dumps(snapshot())))
-    ((events, held),) = log.batches()
-    assert list(log.sites)[events["site"][-1]] == "train.py:12 (step)"
+    (rows,) = log.batches()
+    events, held = rows.events, rows.held
+    stack = events["stack"][-1]
+    assert log.stacks.sites[stack] == "train.py:12 (step)"
+    assert log.stacks.frames(stack) == ("train.py:12 (step)", "/env/site-packages/torch/nn/linear.py:9 (forward)")
     assert events["time"][-1] == 1
     assert held.tolist() == [2048, 2048, 2560, 2560, 2560, 2560, 2048]
     assert (log.allocations, log.frees, log.failures) == (2, 2, 1)
+
+
+@pytest.mark.parametrize("events", [[], [{"action": "alloc", "addr": 4096, "size": 1000, "stream": 0}]])
+def test_pytorch_2_0_keeps_a_blocks_stack_in_its_history(tmp_path, events):
+    older = {"addr": 4608, "real_size": 8, "frames": [{"filename": "old.py", "line": 1, "name": "gone"}]}
+    history = [{"addr": 4096, "real_size": 1000, "frames": FRAMES[1:]}, older]
+    blocks = [
+        {"size": 1024, "state": "active_allocated", "history": history},
+        {"size": 1024, "state": "inactive", "history": [older]},
+    ]
+    segment = {"device": 0, "address": 4096, "total_size": 2048, "stream": 0, "blocks": blocks}
+    summary = summarise(open_log(save(tmp_path, pickle.dumps({"segments": [segment], "device_traces": [events]}))))
+    assert [(use.site, use.bytes, len(use.frames)) for use in summary.stacks_at_end] == [
+        ("train.py:12 (step)", 1000, 2)
+    ]
+
+
+ALLOCATING = [
+    "torch::unwind::unwind()",
+    "torch::CapturedTraceback::gather(bool, bool, bool)",
+    "torch::cuda::(anonymous namespace)::gather_with_cpp()",
+    "c10::cuda::CUDACachingAllocator::Native::DeviceCachingAllocator::malloc(int, unsigned long, CUstream_st*)",
+    "at::TensorBase at::detail::_empty_generic<long>(c10::ArrayRef<long>, c10::Allocator*)",
+]
+OPERATOR = [
+    "at::_ops::empty_memory_format::call(c10::ArrayRef<c10::SymInt>)",
+    "torch::autograd::VariableType::(anonymous namespace)::convolution_backward(c10::DispatchKeySet)",
+    "at::_ops::convolution_backward::call(at::Tensor const&)",
+]
+ENGINE = ["torch::autograd::Engine::evaluate_function(std::shared_ptr<torch::autograd::GraphTask>&)", "__clone"]
+
+
+@pytest.mark.parametrize(
+    ("names", "site"),
+    [
+        (
+            [*OPERATOR, "torch::autograd::generated::ConvolutionBackward0::apply(std::vector<at::Tensor>&&)", *ENGINE],
+            "ConvolutionBackward0::apply",
+        ),
+        ([*OPERATOR, "torch::autograd::AccumulateGrad::apply(std::vector<at::Tensor>&&)"], "AccumulateGrad::apply"),
+        ([*OPERATOR, "torch::autograd::InputBuffer::add(unsigned long)", *ENGINE], "InputBuffer::add"),
+        ([*OPERATOR, "main"], "aten::convolution_backward"),
+        (["??", "void app::Solver::grow<float>(int)", "main"], "app::Solver::grow"),
+        (["??"], "(no call site)"),
+    ],
+)
+def test_a_block_with_only_cpp_frames_gets_one_that_means_something(tmp_path, names, site):
+    frames = [{"filename": "??", "line": 0, "name": name} for name in ALLOCATING + names]
+    path = save(tmp_path, pickle.dumps({"device_traces": [[{**entry("alloc", 512, 8, 0), "frames": frames}]]}))
+    assert summarise(open_log(path)).sites_at_peak[0].site == site
+    exported = Report(path, folder="", pytorch=True).pytorch()
+    assert summarise(open_log(save(tmp_path, exported))).sites_at_peak[0].site == site
 
 
 def test_a_snapshot_with_no_history(tmp_path):

@@ -129,7 +129,7 @@ def test_odd_file_names_stay_text(pool, tmp_path):
         assert next(csv.DictReader(file))["Site"] == '\'=1+1,"x"??.py:1 (<module>)'
     log = open_log(tmp_path / "job.csv")
     list(log.batches())
-    assert list(log.sites)[2:4] == ['=1+1,"x"??.py:1 (<module>)', "café\\udcff.py:1 (<module>)"]
+    assert list(log.stacks.sites.values())[2:4] == ['=1+1,"x"??.py:1 (<module>)', "café\\udcff.py:1 (<module>)"]
 
 
 def test_a_librarys_line_gives_way_to_the_users(pool, tmp_path):

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from cupool.cli import main
 from cupool.trace._readers import _source
 from cupool.trace._readers._read import open_log, read
-from cupool.trace._report import _export, _timeline
+from cupool.trace._report import _bands, _export, _timeline
 from cupool.trace._report._summarise import summarise
 
 LOG = """Thread,Time,Action,Pointer,Size,Stream,Device,Held,Site,cupool_v1_done
@@ -104,6 +104,7 @@ def test_no_file_is_lost(log, tmp_path):
 def test_streamed_figures_match_a_plain_replay(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(_source, "PIECE_BYTES", 70_000)
     monkeypatch.setattr(_timeline, "MAX_POINTS", 500)
+    monkeypatch.setattr(_bands, "_EVENTS_AT_ONCE", 7000)
     rng = random.Random(seed)
     earlier = {pointer: (rng.randrange(1, 1 << 30), "(allocated before the recording)") for pointer in range(1, 30)}
     live, rows, states = dict(earlier), [], [dict(earlier)]
@@ -120,7 +121,7 @@ def test_streamed_figures_match_a_plain_replay(tmp_path, monkeypatch, seed):
     totals = [sum(size for size, _ in state) for state in states]
     (tmp_path / "long.csv").write_text("Time,Action,Pointer,Size,Stream,Site\n" + "\n".join(rows))
 
-    summary = summarise(open_log(tmp_path / "long.csv"))
+    summary = summarise(open_log(tmp_path / "long.csv"), bands=True)
     assert (summary.peak_live_bytes, summary.live_bytes_at_end) == (max(totals), totals[-1])
     at_peak = states[totals.index(max(totals))]
     for state, sites, largest in (
@@ -137,6 +138,17 @@ def test_streamed_figures_match_a_plain_replay(tmp_path, monkeypatch, seed):
     assert len(timeline.live) < 520
     assert timeline.live.tolist() == [totals[event + 1] for event in timeline.event.tolist()]
     assert (timeline.live.min(), timeline.live.max()) == (min(totals), max(totals))
+    assert len(summary.bands) == _bands.MAX_BANDS
+    for band, levels in summary.bands.items():
+        drawn = (states[event + 1] for event in timeline.event.tolist())
+        assert levels.tolist() == [sum(size for size, site in state if site == band) for state in drawn]
+
+
+def test_a_site_that_is_large_only_away_from_the_peak_gets_a_band(tmp_path):
+    rows = ["allocate,0x1,90,0,early.py:1 (f)", "free,0x1,90,0,"]
+    rows += [f"allocate,{line:#x},5,0,late.py:{line} (f)" for line in range(1, 30)]
+    (tmp_path / "job.csv").write_text("Action,Pointer,Size,Stream,Site\n" + "\n".join(rows))
+    assert summarise(open_log(tmp_path / "job.csv"), bands=True).bands["early.py:1 (f)"][:3].tolist() == [90, 0, 0]
 
 
 def test_thinning_keeps_a_long_pause(tmp_path, monkeypatch):

@@ -15,14 +15,6 @@ _CLOCK = re.compile(r"([0-9]{1,4}):([0-9]{2}):([0-9]{2})(?:[.,:]([0-9]{1,18}))? 
 _ROUNDED = "was rounded, probably by a spreadsheet; use the original file, or save this column with all its digits"
 
 
-def decode(cell: bytes) -> str:
-    """UTF-8, or else what Excel writes on Windows."""
-    try:
-        return cell.decode()
-    except UnicodeDecodeError:
-        return cell.decode("cp1252", "replace")
-
-
 def tidy(text: str) -> str:
     """Without case, padding, or full-width and no-break forms."""
     return unicodedata.normalize("NFKC", text).strip().strip('"').strip().lower()
@@ -37,9 +29,11 @@ def whole_number(text: str, separator: str) -> int:
         raise ValueError("is too long for a number")
     sign = -1 if text[0] == "-" else 1
     text = text[1:] if text[0] in "+-" else text
-    if match := _PLAIN.fullmatch(text):
+    match = _PLAIN.fullmatch(text)
+    if match:
         return sign * int(match[1])
-    if match := _GROUPED.fullmatch(text):
+    match = _GROUPED.fullmatch(text)
+    if match:
         mark, zeros = match[1], match["zeros"] or ""
         if text.count(mark) == 1 and not zeros and mark in ".," and mark != separator:
             raise ValueError(f"is ambiguous, as {mark!r} may mark thousands or a fraction; save it as plain digits")
@@ -58,7 +52,8 @@ def handle(text: str) -> int:
     text = tidy(text)
     if text in ("(nil)", "nil", "null", "nullptr"):
         return 0
-    if match := _HEX.fullmatch(text):
+    match = _HEX.fullmatch(text)
+    if match:
         return int(match[1], 16)
     if _SCIENTIFIC.fullmatch(text):
         raise ValueError(_ROUNDED)
@@ -68,7 +63,8 @@ def handle(text: str) -> int:
 def moment(text: str) -> float:
     """A time of day or a date as seconds, or a plain number as it stands."""
     text = tidy(text)
-    if match := _CLOCK.fullmatch(text):
+    match = _CLOCK.fullmatch(text)
+    if match:
         hour = int(match[1]) % 12 + 12 * (match[5] == "pm") if match[5] else int(match[1])
         return hour * 3600 + int(match[2]) * 60 + int(match[3]) + float(f"0.{match[4] or 0}")
     if re.fullmatch(r"[0-9]{1,20}(?:[.,][0-9]+)?(?:e-[0-9]{1,2})?", text):

@@ -35,8 +35,11 @@ class Column:
         return text.tobytes()
 
     def starts_with_digits(self) -> bool:
-        """An empty cell starts with the mark that ends it, so it fails too."""
+        """Whether every cell does. An empty cell's start points at the separator after it, which is no digit."""
         return bool((np.frombuffer(self.text, np.uint8).take(self.spans[:, 0]) - np.uint8(ord("0")) <= 9).all())
+
+    def filled(self) -> NDArray[np.bool_]:
+        return self.spans[:, 1] > self.spans[:, 0]
 
     def labels(self) -> tuple[NDArray[np.int32], list[int]]:
         """A number for each cell that equal cells share, and the row in which each number first appears."""
@@ -46,11 +49,11 @@ class Column:
             raise MemoryError
         return labels, firsts[:count].tolist()
 
-    def parse(self, parser: Any, ctype: str, dtype: Any) -> tuple[NDArray[Any], list[int]]:
-        """The values, and the rows that `parser` could not read."""
+    def parse(self, parser: Any, ctype: str, dtype: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """The values, and which of them `parser` could not read."""
         values, odd = np.empty(len(self.spans), dtype), np.empty(len(self.spans), np.bool_)
         self._call(parser, ffi.from_buffer(f"{ctype}[]", values), ffi.from_buffer("bool[]", odd))
-        return values, np.flatnonzero(odd).tolist()
+        return values, odd
 
     def _call(self, function: Any, *outputs: Any) -> Any:
         return function(self.text, ffi.from_buffer("cell[]", self.spans), len(self.spans), *outputs)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cupool._util.sites import UNKNOWN_SITE
 from cupool._util.text import plural
-from cupool.trace._format import EARLIER_SITE
 from cupool.trace._native import ffi, lib
 from cupool.trace._readers._source import Source
+from cupool.trace._stacks import BEFORE, Stacks
 
 ALLOCATE: int = lib.EVENT_ALLOCATE
 FREE: int = lib.EVENT_FREE
@@ -20,7 +19,6 @@ EARLIER: int = lib.EVENT_EARLIER
 FREE_EARLIER: int = lib.EVENT_FREE_EARLIER
 
 MAX_DEVICE = 1023
-UNKNOWN, BEFORE = 0, 1  # the first two sites
 
 Events = NDArray[Any]
 EVENT = np.dtype(
@@ -29,7 +27,7 @@ EVENT = np.dtype(
         ("size", np.int64),
         ("block", np.int64),
         ("time", np.float64),
-        ("site", np.int32),
+        ("stack", np.int32),
         ("stream", np.int32),
         ("row", np.int32),
         ("device", np.int16),
@@ -49,11 +47,11 @@ _ODDITIES = {
 
 @dataclass(frozen=True)
 class Rows:
-    """Events as the file has them."""
-
     events: Events
     held: NDArray[np.int64] | None = None
     """What the event's device held after it."""
+    host: NDArray[np.int64] | None = None
+    """The same, in host memory."""
     lines: Sequence[int] | None = None
 
 
@@ -68,23 +66,21 @@ class Log:
         self.timed = True
         self.allocations = self.frees = self.failures = 0
         self.streams: dict[int, int] = {}
-        self.sites = {UNKNOWN_SITE: UNKNOWN, EARLIER_SITE: BEFORE}
+        self.stacks = Stacks()
         pairing = lib.pairing_new()
         if not pairing:
             raise MemoryError
         self._pairing = ffi.gc(pairing, lib.pairing_delete)
 
     def _rows(self) -> Iterator[Rows]:
+        """The events as the file has them."""
         raise NotImplementedError
 
     def _stream(self, handle: int) -> int:
         return self.streams.setdefault(handle, len(self.streams))
 
-    def _site(self, name: str) -> int:
-        return self.sites.setdefault(name, len(self.sites)) if name else UNKNOWN
-
-    def batches(self) -> Iterator[tuple[Events, NDArray[np.int64] | None]]:
-        """The paired events, with the bytes held after each where the file says."""
+    def batches(self) -> Iterator[Rows]:
+        """The events, with each free joined to its allocation."""
         first_lines: dict[int, int | None] = {}
         for rows in self._rows():
             events = self._pair(rows)
@@ -92,7 +88,8 @@ class Log:
                 if self._pairing.odd_count[oddity] and oddity not in first_lines:
                     first_lines[oddity] = rows.lines[self._pairing.odd_row[oddity]] if rows.lines else None
             if len(events):
-                yield events, None if rows.held is None else rows.held[events["row"]]
+                held, host = (None if each is None else each[events["row"]] for each in (rows.held, rows.host))
+                yield Rows(events, held, host)
         for oddity, line in first_lines.items():
             self.source.warn(_ODDITIES[oddity].format(plural(self._pairing.odd_count[oddity], "block")), line)
 
@@ -116,7 +113,7 @@ class Log:
             line = rows.lines[int(largest)] if rows.lines else None
             raise self.source.error("the live sizes add up to more than 64 bits can hold", line)
         paired = paired[:count]
-        paired["site"][paired["kind"] == FREE_EARLIER] = BEFORE
+        paired["stack"][paired["kind"] == FREE_EARLIER] = BEFORE
         return paired
 
     def live(self) -> Iterator[Events]:

@@ -51,7 +51,8 @@ def _collect(log: Log) -> Trace:
     fields = ("kind", "block", "size", "stream", "device")
     parts = {name: [np.empty(0, EVENT[name])] for name in fields}
     count = 0
-    for events, _ in log.batches():
+    for rows in log.batches():
+        events = rows.events
         kept = events["kind"] != FAILURE
         count += len(events)
         if count > _model.MAX_EVENTS:

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from cupool._util.text import unguard_formula
 from cupool.trace import _format
-from cupool.trace._readers import _cells
+from cupool.trace._readers import _cells, _stack_columns
 from cupool.trace._readers._log import ALLOCATE, EARLIER, EVENT, FAILURE, FREE, MAX_DEVICE, Log, Rows
 from cupool.trace._readers._table import Batch, CellError, Table
 
 LAYOUT = ("action", "pointer", "size")
 _ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE}
+_VERSION_2_COLUMNS = {"host", "stack", "frames"}
 _DAY = 86400
 
 
@@ -29,19 +29,24 @@ class RmmLog(Log):
         self._start: float | None = None
         self._latest = 0.0
         self._unit = 1.0
-        for name in table.names:
-            if match := _format.MARKER.fullmatch(name):
-                if int(match[1]) > _format.VERSION:
-                    cause = f"it has format version {match[1]}, and this cupool reads up to {_format.VERSION}; upgrade"
-                    raise self.source.error(cause, table.header_line)
-                self.format, self._marker, self._closed = "cupool", name, match[2] != "open"
+        self._columns = {title.lower() for title in _format.VERSION_1_TITLES} & set(table.names) - {"thread"}
+        self._stack_columns = _stack_columns.StackColumns(self.stacks)
+        version = 0
+        for match in filter(None, map(_format.MARKER.fullmatch, table.names)):
+            version = int(match[1])
+            if version > _format.VERSION:
+                cause = f"it has format version {version}, and this cupool reads up to {_format.VERSION}; upgrade"
+                raise self.source.error(cause, table.header_line)
+            self.format, self._marker, self._closed = "cupool", match[0], match[2] != "open"
+        # Someone else's log may have a Host or Stack column that means something else.
+        if version >= 2 or _VERSION_2_COLUMNS.issubset(table.names):
+            self._columns |= _VERSION_2_COLUMNS & set(table.names)
         if "stream" not in table.names:
             self.source.warn("there is no stream column, so all events count as on stream 0", table.header_line)
 
     def _rows(self) -> Iterator[Rows]:
         line = self._table.header_line
-        wanted = [title.lower() for title in _format.TITLES if title != "Thread"]
-        batches = self._table.batches([*wanted, *filter(None, [self._marker])], may_be_cut=True)
+        batches = self._table.batches([*sorted(self._columns), *filter(None, [self._marker])], may_be_cut=True)
         for batch in _ahead(batches):
             try:
                 yield self._convert(batch)
@@ -58,7 +63,7 @@ class RmmLog(Log):
             self.source.warn("the recording was cut off after this line, or is still being written", line)
 
     def _convert(self, batch: Batch) -> Rows:
-        names = self._table.names
+        names = self._columns
         events = np.zeros(len(batch), EVENT)
         kind = batch.labels("action", _action)
         size = batch.integers("size", clamp=kind == FAILURE)
@@ -76,12 +81,12 @@ class RmmLog(Log):
             self._stream(0)
         if "device" in names:
             events["device"] = batch.labels("device", _device)
-        if "site" in names:
-            events["site"] = batch.labels("site", lambda text: self._site(unguard_formula(text.strip())))
-        held = None
-        if "held" in names:
-            held = batch.integers("held")
-            batch.require("held", (held >= 0) & (held < 1 << 52), "is not a possible number of bytes")
+        if {"site", "stack", "frames"} <= names:
+            events["stack"] = self._stack_columns.read(batch)
+        elif "site" in names:
+            events["stack"] = _stack_columns.from_sites(self.stacks, batch)
+        held = _byte_counts(batch, "held") if "held" in names else None
+        host = _byte_counts(batch, "host") if "host" in names else None
         if self.timed:
             try:
                 events["time"] = self._seconds(batch.moments("time"))
@@ -89,13 +94,13 @@ class RmmLog(Log):
                 # The order of the rows is all that the figures need.
                 self.source.warnings.append(f"{error}; events are placed by their order instead")
                 self.timed = False
-        return Rows(events, held, batch.lines)
+        return Rows(events, held, host, batch.lines)
 
     def _seconds(self, moments: NDArray[np.float64]) -> NDArray[np.float64]:
         """From the first event, never going back: threads may stamp their rows a little out of order."""
         if self._start is None:
             self._start = float(moments[0])
-            # An epoch time's size gives its unit away.
+            # A time since 1970 is above 1e8 in seconds, so its size tells its unit.
             self._unit = next((unit for unit in (1e-9, 1e-6, 1e-3) if self._start * unit > 1e8), 1.0)
         seconds = (moments - self._start) * self._unit
         steps = np.diff(seconds, prepend=self._latest)
@@ -112,9 +117,18 @@ def _ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Split the next batch while the caller works on this one. zlib and the splitter both release the GIL."""
     with ThreadPoolExecutor(1) as worker:
         coming = worker.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
+        while True:
+            batch = coming.result()
+            if batch is None:
+                return
             coming = worker.submit(next, batches, None)
             yield batch
+
+
+def _byte_counts(batch: Batch, name: str) -> NDArray[np.int64]:
+    counts = batch.integers(name)
+    batch.require(name, (counts >= 0) & (counts < 1 << 52), "is not a possible number of bytes")
+    return counts
 
 
 def _action(text: str) -> int:

@@ -12,14 +12,18 @@ from cupool._util.sizes import format_bytes
 from cupool._util.text import printable
 
 MAX_UNPACKED_BYTES = 64 << 30
-# Real traces pack 5 to 100 times. The ratio tells, long before the limit, a file that unpacks without end.
+# Real traces unpack to 5 to 100 times their size. Far more than that gives away a gzip bomb long before the limit.
 MAX_PACKING_RATIO = 250
 RATIO_APPLIES_FROM = 512 << 20
 PIECE_BYTES = 2 << 20
 
 _GZIP = b"\x1f\x8b"
+_KINDS_READ = (
+    "cupool traces, RMM logs (CSV with the columns Action, Pointer and Size), PyTorch memory snapshots "
+    "(pickles) and, to plan, lifetimes (CSV with the columns id, lower, upper and size); any of them may be gzipped"
+)
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    b"PK\x03\x04": "a zip archive, such as an Excel workbook or a PyTorch checkpoint; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"\xfd7zXZ": "packed with xz; unpack it, or use gzip",
     b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or use gzip",
@@ -38,12 +42,17 @@ class Source:
         self.name = printable(os.fspath(path))
         self.warnings: list[str] = []
         self.cut_off = False
+        self._recognised = False
         self._progress = progress
         self._read = 0
         self._size = 0
+        self._unpacked = 0
 
     def error(self, cause: str, line: int | None = None) -> InputError:
         return InputError(self._message(cause, line))
+
+    def wrong_kind(self, cause: str, line: int | None = None) -> InputError:
+        return self.error(f"{cause}. This is not a kind of file that cupool reads. Those are {_KINDS_READ}", line)
 
     def warn(self, cause: str, line: int | None = None) -> None:
         self.warnings.append(self._message(cause, line))
@@ -55,18 +64,23 @@ class Source:
         if max(unpacked, self._size) > limit:
             raise self.error(f"its unpacked size is past the limit of {format_bytes(limit)}")
 
+    def recognise(self) -> None:
+        """The file is of a kind that is read. Only now may it be refused for its size."""
+        self._recognised = True
+        self.check_size(self._unpacked, MAX_UNPACKED_BYTES)
+
     def pieces(self) -> Iterator[bytes]:
         try:
             with self.path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 self._size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-                unpacked = 0
                 for piece in self._unpack(file):
-                    if not unpacked:
+                    if not self._unpacked:
                         self._refuse_other_formats(piece)
-                    unpacked += len(piece)
-                    self.check_size(unpacked, MAX_UNPACKED_BYTES)
-                    if unpacked > max(RATIO_APPLIES_FROM, self._read * MAX_PACKING_RATIO):
+                    self._unpacked += len(piece)
+                    if self._recognised:
+                        self.check_size(self._unpacked, MAX_UNPACKED_BYTES)
+                    if self._unpacked > max(RATIO_APPLIES_FROM, self._read * MAX_PACKING_RATIO):
                         raise self.error(
                             f"it unpacks to more than the limit of {MAX_PACKING_RATIO} times its size; "
                             "if it is a real trace, unpack it first"
@@ -80,7 +94,7 @@ class Source:
     def _refuse_other_formats(self, start: bytes) -> None:
         for magic, description in _OTHER_FORMATS.items():
             if start.startswith(magic):
-                raise self.error(f"it is {description}")
+                raise self.wrong_kind(f"it is {description}")
 
     def _next(self, file: BinaryIO, count: int) -> bytes:
         data = file.read(count)
@@ -100,9 +114,11 @@ class Source:
         # The gzip module would drop what it had unpacked on finding the file cut off.
         member = None
         piece = bytearray()
-        while data or (data := self._next(file, packed_bytes)):
+        while data:
             if member is None:
-                if not (data := data.lstrip(b"\0")):
+                data = data.lstrip(b"\0")
+                if not data:
+                    data = self._next(file, packed_bytes)
                     continue
                 member = zlib.decompressobj(wbits=31)
             piece += member.decompress(data, PIECE_BYTES - len(piece))
@@ -112,6 +128,7 @@ class Source:
             if len(piece) == PIECE_BYTES:
                 yield bytes(piece)
                 piece.clear()
+            data = data or self._next(file, packed_bytes)
         if member is not None:
             piece += member.flush()
             self.cut_off = not member.eof

@@ -1,13 +1,11 @@
 """CSV however it was saved: finds the header, then gives the rows in batches that know their line numbers."""
 
-import codecs
-import contextlib
 import csv
 import io
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +14,7 @@ from cupool._util.errors import InputError
 from cupool._util.text import plural, printable
 from cupool.trace import _format
 from cupool.trace._native import lib
-from cupool.trace._readers import _cells, _columns
+from cupool.trace._readers import _cells, _columns, _encoding
 from cupool.trace._readers._columns import Column
 from cupool.trace._readers._source import Source
 
@@ -24,10 +22,19 @@ MAX_LINE_BYTES = 128 << 10
 MAX_TITLE_LINES = 1000
 MAX_BLANK_LINES = 2_000_000  # besides three for each row; a spreadsheet can save a million
 MAX_COLUMNS = 1000
+_LEAST_CHUNK_BYTES = 64 << 10
 _SEPARATORS = ",;\t|"
-_RMM_ROW = re.compile(rb"[0-9]+,[0-9:.]+,(?:allocate|free|allocate failure),[^,]+,[0-9]+,[^,]+(?:,|$)")
+_RMM_ROW = re.compile(rb"(?:\xef\xbb\xbf)?[0-9]+,[0-9:.]+,(?:allocate|free|allocate failure),[^,]+,[0-9]+,[^,]+(?:,|$)")
 
 _Split = tuple[dict[str, Column], Sequence[int]]  # the columns by name, and each row's line
+
+
+class _NearMiss(NamedTuple):
+    """A line that has some of a header's columns."""
+
+    found: int
+    line: int
+    missing: list[str]
 
 
 class CellError(InputError):
@@ -50,7 +57,13 @@ class Batch:
         return len(self.lines)
 
     def cell(self, name: str, row: int) -> str:
-        return _cells.decode(self._columns[name].cells([row])[0])
+        return self._columns[name].cells([row])[0].decode()
+
+    def filled_cells(self, name: str) -> list[tuple[int, str]]:
+        """Each cell that is not blank, after its row."""
+        column = self._columns[name]
+        rows = np.flatnonzero(column.filled()).tolist()
+        return [(row, cell.decode()) for row, cell in zip(rows, column.cells(rows), strict=True) if cell.strip()]
 
     def describe(self, name: str, row: int, cause: str) -> str:
         text = self.cell(name, row).strip()
@@ -67,10 +80,10 @@ class Batch:
 
     def texts(self, name: str) -> list[str]:
         column = self._columns[name]
-        with contextlib.suppress(UnicodeDecodeError):  # all at once, unless a cell is not UTF-8 or spans lines
-            if len(texts := column.lines().decode().split("\n")[:-1]) == len(self):
-                return list(map(str.strip, texts))
-        return [_cells.decode(cell).strip() for cell in column.cells()]
+        texts = column.lines().decode().split("\n")[:-1]
+        if len(texts) != len(self):  # a cell spans lines, so they cannot all be decoded at once
+            texts = [cell.decode() for cell in column.cells()]
+        return list(map(str.strip, texts))
 
     def labels(self, name: str, read: Callable[[str], int]) -> NDArray[np.int64]:
         """For a column of few values: `read` sees each once, in order of first use."""
@@ -79,7 +92,7 @@ class Batch:
         values = np.empty(len(firsts), np.int64)
         for label, cell in enumerate(column.cells(firsts)):
             try:
-                values[label] = read(_cells.decode(cell))
+                values[label] = read(cell.decode())
             except ValueError as error:
                 raise self.error(name, firsts[label], str(error)) from None
         return values.take(labels)
@@ -95,7 +108,7 @@ class Batch:
                 raise ValueError("overflows 64 bits")
             return max(-_cells.INT64_MAX, min(value, _cells.INT64_MAX))
 
-        return self._parse(name, lib.parse_decimal, "int64_t", np.int64, read)
+        return self._parse(name, lib.parse_decimal, "int64_t", np.int64, read, empty)
 
     def handles(self, name: str, optional: NDArray[np.bool_]) -> NDArray[Any]:
         def read(text: str, row: int) -> int:
@@ -106,12 +119,19 @@ class Batch:
     def moments(self, name: str) -> NDArray[Any]:
         return self._parse(name, lib.parse_time, "double", np.float64, lambda text, _: _cells.moment(text))
 
-    def _parse(self, name: str, fast: Any, ctype: str, dtype: Any, read: Callable[[str, int], float]) -> NDArray[Any]:
+    def _parse(
+        self, name: str, fast: Any, ctype: str, dtype: Any, read: Callable[[str, int], float], empty: int | None = None
+    ) -> NDArray[Any]:
+        """`fast` is a C loop for the usual spelling, and `read` takes the cells that it leaves."""
         column = self._columns[name]
-        values, odd = column.parse(fast, ctype, dtype)
+        values, is_odd = column.parse(fast, ctype, dtype)
+        if empty is not None:
+            values[~column.filled()] = empty
+            is_odd &= column.filled()
+        odd = np.flatnonzero(is_odd).tolist()
         for row, cell in zip(odd, column.cells(odd), strict=True):
             try:
-                values[row] = read(_cells.decode(cell), row)
+                values[row] = read(cell.decode(), row)
             except ValueError as error:
                 raise self.error(name, row, str(error)) from None
         return values
@@ -127,24 +147,10 @@ class Table:
         self.layout: Sequence[str] = ()
         self._line = 1
         self._blank_lines = 0
-        self._chunks = self._whole_lines(_line_feeds(_without_utf16(pieces)))
+        self._chunks = _whole_lines(_line_feeds(_encoding.as_utf8(source, pieces)))
         self._find_header(layouts)
         self.header_line = self._line - 1
-
-    def _whole_lines(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        """Chunks that end where a row does. A last line with no line end is a chunk of its own."""
-        rest = b""
-        for piece in pieces:
-            text = rest + piece
-            end = _last_row_end(text)
-            chunk, rest = text[:end], text[end:]
-            if chunk:
-                self._check_line_lengths(chunk)
-                yield chunk
-            self._check_line_lengths(rest)
-        # A machine that crashes can leave zeros where the end of a file should be.
-        if rest := rest.rstrip(b"\0\x1a"):
-            yield rest
+        source.recognise()
 
     def _check_line_lengths(self, text: bytes) -> None:
         start = 0
@@ -156,41 +162,41 @@ class Table:
             start = end + 1
 
     def _find_header(self, layouts: Sequence[Sequence[str]]) -> None:
-        nearest: tuple[int, int, list[str]] = (1, 0, [])
-        empty = True
+        nearest = _NearMiss(found=1, line=0, missing=[])
+        blank = True
+        for line, rest in self._first_lines():
+            if not nearest.missing and _RMM_ROW.match(line):
+                self._assume_header(line, layouts)
+                self._chunks = itertools.chain([line + rest.read()], self._chunks)
+                return
+            self._line += 1
+            blank = blank and not line.decode().strip("\ufeff \t\n")
+            for separator, titles, names in _readings(line, layouts):
+                for layout in layouts:
+                    missing = [name for name in layout if name not in names]
+                    if not missing:
+                        self.separator, self.titles, self.names, self.layout = separator, titles, names, layout
+                        self._chunks = itertools.chain([rest.read()], self._chunks)
+                        return
+                    if len(layout) - len(missing) > nearest.found:
+                        nearest = _NearMiss(len(layout) - len(missing), self._line - 1, missing)
+        if nearest.missing:
+            raise self.source.wrong_kind(f"the header has no column named {' or '.join(nearest.missing)}", nearest.line)
+        if blank and self._line <= MAX_TITLE_LINES:
+            cause = "the file is cut off before its header" if self.source.cut_off else "the file is empty"
+            raise self.source.error(cause)
+        raise self.source.wrong_kind("found no header")
+
+    def _first_lines(self) -> Iterator[tuple[bytes, io.BytesIO]]:
+        """The lines that could be the header, each with the rest of its chunk."""
         for chunk in self._chunks:
-            text = io.BytesIO(chunk)
-            for line in itertools.islice(text, MAX_TITLE_LINES + 1 - self._line):
-                if not nearest[2] and _RMM_ROW.match(line):
-                    self._assume_header(line, layouts)
-                    self._chunks = itertools.chain([line + text.read()], self._chunks)
+            rest = io.BytesIO(chunk)
+            for line in rest:
+                if len(line) > MAX_LINE_BYTES + 1:
+                    raise self.source.wrong_kind("found no header")
+                yield line, rest
+                if self._line > MAX_TITLE_LINES:
                     return
-                self._line += 1
-                empty = empty and not line.strip()
-                for separator in _SEPARATORS:
-                    titles = _header_cells(line, separator)
-                    names = [re.sub(r"[ _]*[(\[]?bytes[)\]]?$", "", _cells.tidy(title)) for title in titles]
-                    for layout in layouts:
-                        missing = [name for name in layout if name not in names]
-                        if not missing:
-                            self.separator, self.titles, self.names, self.layout = separator, titles, names, layout
-                            self._chunks = itertools.chain([text.read()], self._chunks)
-                            return
-                        if len(layout) - len(missing) > nearest[0]:
-                            nearest = (len(layout) - len(missing), self._line - 1, missing)
-            if self._line > MAX_TITLE_LINES:
-                break
-        if nearest[2]:
-            raise self.source.error(f"the header has no column named {' or '.join(nearest[2])}", nearest[1])
-        if empty and self._line <= MAX_TITLE_LINES:
-            raise self.source.error(
-                "the file is cut off before its header" if self.source.cut_off else "the file is empty"
-            )
-        raise self.source.error(
-            "found no header: expected an RMM log (Thread,Time,Action,Pointer,Size,Stream), "
-            "a PyTorch memory snapshot, or lifetimes (id,lower,upper,size)",
-            1,
-        )
 
     def _assume_header(self, row: bytes, layouts: Sequence[Sequence[str]]) -> None:
         """For the end of a log, as `tail` gives it."""
@@ -211,6 +217,7 @@ class Table:
                 raise self.source.error(f"the header has two columns named {printable(name, 60)}", self.header_line)
         places = {name: self.names.index(name) for name in wanted if name in self.names}
         for chunk in filter(None, self._chunks):
+            self._check_line_lengths(chunk)
             unended = not chunk.endswith(b"\n")
             if unended and (self.source.cut_off or (may_be_cut and self._is_partial(chunk))):
                 self.source.cut_off = True
@@ -231,7 +238,8 @@ class Table:
 
     def _split_regular(self, chunk: bytes, count: int, places: dict[str, int]) -> _Split | None:
         """The fast way, where every line is a full row or empty. None for any other chunk."""
-        if not (found := _columns.split(chunk, count, self.separator, len(self.names))):
+        found = _columns.split(chunk, count, self.separator, len(self.names))
+        if not found:
             return None
         columns, lines = found
         # Every layout has a size, so a row whose size starts with no digit may be blank, or a second header.
@@ -247,7 +255,7 @@ class Table:
         rows, lines = [], []
         width, size = len(self.names), places["size"]
         reader = csv.reader(
-            io.StringIO(chunk.decode("latin-1") if chunk.strip(f"\n {self.separator}".encode()) else ""),
+            io.StringIO(chunk.decode() if chunk.strip(f"\n {self.separator}".encode()) else ""),
             delimiter=self.separator,
             skipinitialspace=True,
         )
@@ -266,8 +274,36 @@ class Table:
                 line = self._line + reader.line_num
         except csv.Error:
             raise self.source.error("a quote opens here and is not closed", line) from None
-        columns = {name: Column.of([row[place].encode("latin-1") for row in rows]) for name, place in places.items()}
+        columns = {name: Column.of([row[place].encode() for row in rows]) for name, place in places.items()}
         return columns, lines
+
+
+def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Chunks that end where a row does. A last line with no line end, or one that is too long, is the last chunk."""
+    rest = b""
+    for piece in itertools.chain(pieces, [None]):
+        text = rest + (piece or b"")
+        end = _last_row_end(text) if piece is None or len(text) >= _LEAST_CHUNK_BYTES else 0
+        chunk, rest = text[:end], text[end:]
+        if chunk:
+            yield chunk
+        if len(rest) > MAX_LINE_BYTES + 1:
+            yield rest
+            return
+    # A machine that crashes can leave zeros where the end of a file should be.
+    rest = rest.rstrip(b"\0\x1a")
+    if rest:
+        yield rest
+
+
+def _readings(line: bytes, layouts: Sequence[Sequence[str]]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each separator, with the titles and tidied names that the line has if it is a header with that separator."""
+    text = _cells.tidy(line.decode())
+    if sum(name in text for layout in layouts for name in layout) < 2:
+        return
+    for separator in _SEPARATORS:
+        titles = _header_cells(line, separator)
+        yield separator, titles, [re.sub(r"[ _]*[(\[]?bytes[)\]]?$", "", _cells.tidy(title)) for title in titles]
 
 
 def _count(text: bytes, character: bytes) -> int:
@@ -281,7 +317,7 @@ def _is_runaway(row: list[str], separator: str, width: int) -> bool:
 
 
 def _header_cells(line: bytes, separator: str) -> list[str]:
-    text = _cells.decode(line).strip("\n\ufeff")
+    text = line.decode().strip("\n\ufeff")
     try:
         return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
     except csv.Error:
@@ -289,29 +325,19 @@ def _header_cells(line: bytes, separator: str) -> list[str]:
 
 
 def _last_row_end(text: bytes) -> int:
-    """After the last line end outside quotes. If no near one is, the quote is a stray, and the last line end serves."""
+    """The offset after the last line end that is outside quotes.
+
+    If the last 100 line ends are all inside quotes, a stray quote is to blame, and the very last one is used.
+    """
     last = end = text.rfind(b"\n") + 1
     quotes = text.count(b'"', 0, end) if b'"' in text else 0
     for _ in range(100):
         if quotes % 2 == 0:
-            return end if end and len(text) - end < MAX_LINE_BYTES and end >= 1 << 16 else last
+            return end if end and len(text) - end < MAX_LINE_BYTES and end >= _LEAST_CHUNK_BYTES else last
         previous = text.rfind(b"\n", 0, end - 1) + 1
         quotes -= text.count(b'"', previous, end)
         end = previous
     return last
-
-
-def _without_utf16(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(pieces, b"")
-    encoding = None
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif len(first) > 8 and first[:8].count(0) == 4:
-        encoding = "utf-16-le" if first[0] else "utf-16-be"
-    pieces = itertools.chain([first.removeprefix(codecs.BOM_UTF8)], pieces)
-    if encoding is None:
-        return pieces
-    return (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))
 
 
 def _line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,25 +1,32 @@
 """PyTorch's memory snapshots: the allocator's state at one moment, and the latest events that led to it."""
 
-import sysconfig
+import functools
+import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupool._util.sites import site_name
 from cupool._util.text import plural
-from cupool.trace._readers import _unpickle
-from cupool.trace._readers._log import ALLOCATE, BEFORE, EARLIER, EVENT, FAILURE, FREE, MAX_DEVICE, UNKNOWN, Log, Rows
+from cupool.trace._readers import _torch_frames, _unpickle
+from cupool.trace._readers._log import ALLOCATE, EARLIER, EVENT, FAILURE, FREE, MAX_DEVICE, Log, Rows
 from cupool.trace._readers._source import Source
+from cupool.trace._stacks import BEFORE, ROOT, UNKNOWN
 
 # A block stops being live when it is dropped, not when its streams are done with it (`free_completed`).
 _KINDS = {"alloc": ALLOCATE, "free_requested": FREE, "free": FREE, "oom": FAILURE}
 _HELD_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-_LIBRARIES = ("site-packages", "dist-packages", "/lib/python3", sysconfig.get_path("stdlib"))
-_MAX_FRAMES = 500
+_MAX_FRAMES = 10_000
 
-# kind, pointer, size, stream, site, microseconds, bytes held
-_Row = tuple[int, int, int, int, int, int, int]
+
+class _Row(NamedTuple):
+    kind: int
+    pointer: int
+    size: int
+    stream: int
+    stack: int
+    microseconds: int = 0
+    held: int = 0
 
 
 class TorchLog(Log):
@@ -29,6 +36,7 @@ class TorchLog(Log):
         super().__init__(source)
         self._snapshot = _unpickle.load(source, pieces)
         self._place = "the snapshot"
+        self._known_stacks: dict[tuple[int, ...], int] = {}
 
     def _rows(self) -> Iterator[Rows]:
         try:
@@ -38,12 +46,13 @@ class TorchLog(Log):
         except (TypeError, AttributeError):
             raise self.source.error(f"{self._place} is not laid out as in a PyTorch memory snapshot") from None
         self._snapshot = None
+        self._known_stacks.clear()
         rows = [(device, *row) for device, its_rows in devices.items() for row in its_rows]
         if not rows:
             return
-        device, kind, pointer, size, stream, site, stamp, held = zip(*rows, strict=True)
+        device, kind, pointer, size, stream, stack, stamp, held = zip(*rows, strict=True)
         events = np.zeros(len(rows), EVENT)
-        events["device"], events["kind"], events["size"], events["site"] = device, kind, size, site
+        events["device"], events["kind"], events["size"], events["stack"] = device, kind, size, stack
         events["pointer"], events["stream"] = np.array(pointer, np.uint64), stream
         stamps = np.array(stamp, np.int64)
         recorded = events["kind"] != EARLIER
@@ -64,10 +73,11 @@ class TorchLog(Log):
                 "blocks that it neither allocates nor frees are missing, and all devices count as one"
             )
             snapshot = {"segments": [], "device_traces": [entries]}
-        elif isinstance(snapshot, list) and snapshot:  # as from torch.cuda.memory_snapshot()
+        elif isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict) and "blocks" in snapshot[0]:
+            # As from torch.cuda.memory_snapshot().
             snapshot = {"segments": snapshot}
         if not isinstance(snapshot, dict) or not ("segments" in snapshot or "device_traces" in snapshot):
-            raise self.source.error("the pickle is not a PyTorch memory snapshot: it has no 'segments'")
+            raise self.source.wrong_kind(_unpickle.NOT_A_SNAPSHOT)
         traces = dict(enumerate(snapshot.get("device_traces") or []))
         segments: dict[int, list[Any]] = {}
         for number, segment in enumerate(snapshot.get("segments", [])):
@@ -79,7 +89,8 @@ class TorchLog(Log):
             device: self._device(device, traces.get(device, []), segments.get(device, []))
             for device in sorted({*traces, *segments})
         }
-        if earlier := sum(row[0] == EARLIER for rows in devices.values() for row in rows):
+        earlier = sum(row.kind == EARLIER for rows in devices.values() for row in rows)
+        if earlier:
             self.source.warn(
                 f"the snapshot starts mid-run, with {plural(earlier, 'block')} older than its recording, "
                 "counted as live from its start"
@@ -87,39 +98,61 @@ class TorchLog(Log):
         return devices
 
     def _device(self, device: int, entries: list[Any], segments: list[Any]) -> list[_Row]:
-        rows: list[_Row] = []
-        earlier: list[tuple[int, int, int, int]] = []
-        seen: set[int] = set()
-        growth, stamp = 0, -1
+        rows, growth = self._events(device, entries)
+        earlier: list[_Row] = []
+        last_rows: dict[int, int] = {}
+        for index, row in enumerate(rows):
+            if row.kind == FREE and row.pointer not in last_rows:
+                earlier.append(_Row(EARLIER, row.pointer, row.size, row.stream, BEFORE))
+            last_rows[row.pointer] = index
+
+        self._place = f"a segment of device {device}"
+        for block in self._live_blocks(segments):
+            if block.pointer not in last_rows:
+                earlier.append(block._replace(stack=block.stack or BEFORE))
+            elif rows[last_rows[block.pointer]].stack == UNKNOWN:  # PyTorch 2.0 gives events no frames by default
+                index = last_rows[block.pointer]
+                rows[index] = rows[index]._replace(stack=block.stack)
+
+        start = max(0, sum(self._number(segment, "total_size") for segment in segments) - growth)
+        if max([start, *(abs(row.held) for row in rows)]) >= 1 << 52:
+            raise self.source.error(f"the segments of device {device} add up to an impossible size")
+        return [row._replace(held=start + row.held) for row in earlier + rows]
+
+    def _events(self, device: int, entries: list[Any]) -> tuple[list[_Row], int]:
+        """The rows and the bytes held after them all. Bytes held count from 0 before the first."""
+        rows = []
+        held, stamp = 0, -1
         for number, entry in enumerate(entries):
             self._place = f"event {number} of device {device}"
             action = entry["action"]
-            growth += _HELD_SIGNS[action] * self._number(entry, "size") if action in _HELD_SIGNS else 0
-            if (kind := _KINDS.get(action)) is None:
+            if action in _HELD_SIGNS:
+                held += _HELD_SIGNS[action] * self._number(entry, "size")
+            if action not in _KINDS:
                 continue
+            kind = _KINDS[action]
             pointer = 0 if kind == FAILURE else self._number(entry, "addr")
             size, stream = self._number(entry, "size"), self._stream(self._number(entry, "stream", 0))
-            if kind == FREE and pointer not in seen:
-                earlier.append((pointer, size, stream, BEFORE))
-            seen.add(pointer)
             if entry.get("time_us") is not None:
                 stamp = max(stamp, self._number(entry, "time_us"))
-            rows.append((kind, pointer, size, stream, UNKNOWN if kind == FREE else self._caller(entry), stamp, growth))
+            stack = UNKNOWN if kind == FREE else self._stack(entry.get("frames"))
+            rows.append(_Row(kind, pointer, size, stream, stack, stamp, held))
+        return rows, held
 
-        self._place = f"a segment of device {device}"
+    def _live_blocks(self, segments: list[Any]) -> Iterator[_Row]:
         for segment in segments:
             address = self._number(segment, "address")
             for block in segment["blocks"]:
                 address = self._number(block, "address", address)
-                if block["state"] == "active_allocated" and address not in seen:
-                    size = self._number(block, "requested_size", self._number(block, "size"))
+                if block["state"] == "active_allocated":
+                    # Up to PyTorch 2.0, a block lists the allocations that have used its memory, the newest first.
+                    newest = next(iter(block.get("history") or [{}]))
+                    size = self._number(newest, "real_size", self._number(block, "size"))
+                    size = self._number(block, "requested_size", size)
                     stream = self._stream(self._number(segment, "stream", 0))
-                    earlier.append((address, size, stream, self._caller(block) or BEFORE))
+                    stack = self._stack(block.get("frames") or newest.get("frames"))
+                    yield _Row(EARLIER, address, size, stream, stack)
                 address += self._number(block, "size")
-        start = max(0, sum(self._number(segment, "total_size") for segment in segments) - growth)
-        if max([start, *(abs(row[6]) for row in rows)]) >= 1 << 52:
-            raise self.source.error(f"the segments of device {device} add up to an impossible size")
-        return [(EARLIER, *block, 0, start) for block in earlier] + [(*row[:6], start + row[6]) for row in rows]
 
     def _number(self, record: Any, key: str, default: int | None = None) -> int:
         value = record[key] if default is None else record.get(key, default)
@@ -127,18 +160,18 @@ class TorchLog(Log):
             raise self.source.error(f"'{key}' in {self._place} is not a whole number from 0 to 2**63 - 1")
         return value
 
-    def _caller(self, record: Any) -> int:
-        """The innermost frame of the user's own Python, or failing that of any Python, or failing that any."""
-        best, best_rank = None, -1
-        for frame in (record.get("frames") or [])[:_MAX_FRAMES]:
-            filename = frame["filename"]
-            is_python = filename.endswith(".py") or filename.startswith("<")
-            rank = is_python + (is_python and not any(part in filename for part in _LIBRARIES))
-            if rank > best_rank:
-                best, best_rank = frame, rank
-            if rank == 2:
-                break
-        if best is None:
+    def _stack(self, frames: Any) -> int:
+        frames = list(itertools.islice(frames or [], _MAX_FRAMES))
+        # Equal frames are one object in PyTorch's pickles, so a stack that was seen before is found by identity.
+        key = tuple(map(id, frames))
+        if key not in self._known_stacks:
+            self._known_stacks[key] = self._new_stack(frames)
+        return self._known_stacks[key]
+
+    def _new_stack(self, frames: list[Any]) -> int:
+        names, site = _torch_frames.read_frames(frames)
+        if not names:
             return UNKNOWN
-        line = best["line"] if isinstance(best["line"], int) else 0
-        return self._site(site_name(best["filename"], line, "" + best["name"]))
+        stack = functools.reduce(self.stacks.add, names, ROOT)
+        self.stacks.sites.setdefault(stack, site)
+        return stack

@@ -11,6 +11,10 @@ from cupool.trace._native import ffi, lib
 from cupool.trace._readers._source import Source
 
 MAX_PICKLE_BYTES = 2 << 30
+NOT_A_SNAPSHOT = "the pickle is not a PyTorch memory snapshot"
+# A snapshot has one of these keys near its start, so a large pickle of other data is refused without being loaded.
+_SNAPSHOT_KEYS = (b"segments", b"device_traces", b"total_size")
+_FIRST_KEY_WITHIN = 16 << 20
 _OPCODES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
 
 
@@ -28,13 +32,20 @@ def is_pickle(start: bytes) -> bool:
 def load(source: Source, pieces: Iterator[bytes]) -> Any:
     """The pickled object. If the file is cut off, `source` says so, and this is a list of the dicts it got to."""
     data = bytearray()
+    named = False
     for piece in pieces:
         checked = bool(data)
         data += piece
-        source.check_size(len(data), MAX_PICKLE_BYTES)
         if not checked:
             _check(source, data)
+        named = named or any(key in data for key in _SNAPSHOT_KEYS)
+        if not named and len(data) > _FIRST_KEY_WITHIN:
+            raise source.wrong_kind(NOT_A_SNAPSHOT)
+        if named:
+            source.check_size(len(data), MAX_PICKLE_BYTES)
     whole, ended = _check(source, data)
+    if not named:
+        raise source.wrong_kind(NOT_A_SNAPSHOT)
     source.cut_off = not ended
     try:
         if not source.cut_off:
@@ -56,8 +67,8 @@ def _check(source: Source, data: bytearray) -> tuple[int, bool]:
         at = lib.pickle_check(memory, len(data), whole, ended)
     if at < len(data):
         opcode = _OPCODES.get(data[at], "an unknown opcode")
-        raise source.error(
-            f"the pickle is damaged, or holds more than plain data and could run code ({opcode} at byte {at:,}); "
-            "it is not a PyTorch memory snapshot, and was not loaded"
+        raise source.wrong_kind(
+            f"the pickle is damaged, or holds more than plain data and could run code ({opcode} at byte {at:,}), "
+            "so it was not loaded"
         )
     return whole[0], ended[0]

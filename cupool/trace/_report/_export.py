@@ -4,11 +4,13 @@ The viewer needs every block to lie in a segment. A trace does not say how the a
 block gets a segment of its own, and the viewer's segment plots repeat its block plots.
 """
 
+import functools
 import pickle
 from typing import Any
 
 from cupool._util.sites import split_site
-from cupool.trace._readers._log import ALLOCATE, BEFORE, EARLIER, FAILURE, FREE, Events, Log
+from cupool.trace._readers._log import ALLOCATE, EARLIER, FAILURE, FREE, Events, Log
+from cupool.trace._stacks import BEFORE
 
 MAX_EXPORTED_EVENTS = 1_000_000
 _ALIGNMENT = 256
@@ -35,16 +37,21 @@ class Export:
         self._batches.append(events.copy())
 
     def dumps(self) -> bytes:
-        frames = [_frames(site) if number > BEFORE else [] for number, site in enumerate(self._log.sites)]
+        stacks = self._log.stacks
+        shared_frame = functools.cache(_frame)  # the pickle then stores each frame once
+        frames = {
+            stack: [shared_frame(name) for name in reversed(stacks.frames(stack))] if stack > BEFORE else []
+            for stack in stacks.sites
+        }
         streams = list(self._log.streams)
         # Some traces number their blocks in place of addresses, and the viewer would draw those on top of each other.
         real = not any((events["pointer"] % _ALIGNMENT).any() for events in self._batches)
         traces: list[list[_Entry]] = [[]]
         live: dict[int, tuple[int, _Entry]] = {}
         for events in self._batches:
-            for pointer, size, block, time, site, stream, _, device, kind, _ in events.tolist():
+            for pointer, size, block, time, stack, stream, _, device, kind, _ in events.tolist():
                 traces += [[] for _ in range(len(traces), device + 1)]
-                entry = {"size": size, "stream": streams[stream], "frames": frames[site]}
+                entry = {"size": size, "stream": streams[stream], "frames": frames[stack]}
                 if self._log.timed:
                     entry["time_us"] = round(time * 1e6)
                 if kind == FAILURE:
@@ -70,9 +77,11 @@ class Export:
         return address
 
 
-def _frames(site: str) -> list[_Entry]:
-    filename, line, function = split_site(site)
-    return [{"filename": filename, "line": line, "name": function}]
+def _frame(name: str) -> _Entry:
+    filename, line, function = split_site(name)
+    if not function:  # as PyTorch writes a C++ frame
+        return {"filename": "??", "line": 0, "name": name}
+    return {"filename": filename, "line": line, "name": function}
 
 
 def _segment(device: int, entry: _Entry) -> _Entry:

@@ -1,15 +1,23 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-const BLUE = "#2563eb", ORANGE = "#e08a00", RED = "#c62828", GRID = "#eceff4";
+const BLUE = "#2563eb", ORANGE = "#e08a00", RED = "#c62828", PURPLE = "#6b21a8", GRID = "#eceff4";
+const BAND_COLORS = ["#4e8fd9", "#f28e5b", "#5fb878", "#c77fd6", "#e6c440", "#4cc3c9", "#ea7f9f", "#a58a6b"];
+const OTHER_COLOR = "#aab3c2", INK = "#1b2230";
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
 
 const powerOf = (bytes) => Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+const bandColor = (band) => BAND_COLORS[band] ?? OTHER_COLOR;
+// Plotly reads tags in a name.
+const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 
 function formatBytes(bytes, digits = 2) {
   const power = powerOf(bytes);
-  return `${(bytes / 1024 ** power).toFixed(power ? digits : 0)} ${UNITS[power]}`;
+  const places = power ? digits : 0;
+  // Halves round as they do in the tables, which Python writes.
+  const style = { minimumFractionDigits: places, maximumFractionDigits: places, roundingMode: "halfEven", useGrouping: false };
+  return `${(bytes / 1024 ** power).toLocaleString("en", style)} ${UNITS[power]}`;
 }
 
 function layout(rest) {
@@ -22,8 +30,29 @@ function layout(rest) {
   };
 }
 
+// Each call site's own bytes at every point, and the top of its band when they are stacked.
+function stackBands() {
+  const bands = [];
+  let below = data.live.map(() => 0);
+  for (const [number, { label, steps }] of data.bands.entries()) {
+    let level = 0;
+    const bytes = steps.map((step) => {
+      level += step * data.bandUnit;
+      return level;
+    });
+    const top = bytes.map((value, point) => below[point] + value);
+    bands.push({ name: asText(label), color: bandColor(number), bytes, top });
+    below = top;
+  }
+  if (data.hasOtherSites) {
+    const bytes = data.live.map((live, point) => live - below[point]);
+    bands.push({ name: "Other call sites", color: OTHER_COLOR, bytes, top: data.live });
+  }
+  return bands;
+}
+
 function drawTimeline(axis) {
-  const top = Math.max(data.peak.bytes, largest(data.held ?? []));
+  const top = Math.max(data.peak.bytes, largest(data.held ?? []), largest(data.host ?? []));
   const unit = UNITS[powerOf(top)], scale = 1024 ** powerOf(top);
   const line = (name, bytes, color, rest) => ({
     name,
@@ -34,8 +63,19 @@ function drawTimeline(axis) {
     hovertemplate: `%{y:,.3f} ${unit}`,
     ...rest,
   });
-  const traces = [line("Live", data.live, BLUE, { fill: "tozeroy", fillcolor: BLUE + "22" })];
+  const traces = stackBands().map((band, number) => line(band.name, band.top, band.color, {
+    line: { width: 0, shape: "hv", simplify: false },
+    fill: number ? "tonexty" : "tozeroy",
+    fillcolor: band.color + "cc",
+    customdata: band.bytes.map((value) => value / scale),
+    hovertemplate: `%{customdata:,.3f} ${unit}`,
+  }));
+  const liveStyle = traces.length
+    ? { line: { color: INK, width: 0.7, shape: "hv", simplify: false } }
+    : { fill: "tozeroy", fillcolor: BLUE + "22" };
+  traces.push(line("Live", data.live, BLUE, liveStyle));
   if (data.held) traces.push(line("Held by the allocator", data.held, ORANGE));
+  if (data.host) traces.push(line("In host memory", data.host, PURPLE));
   if (data.failures.length) {
     traces.push({
       name: "Failed request",
@@ -56,11 +96,14 @@ function drawTimeline(axis) {
     ay: -22,
     arrowwidth: 1,
     bgcolor: "#fffc",
-    font: { color: "#1b2230" },
+    font: { color: INK },
   };
   const xTitle = axis === "time" ? "Seconds" : "Events";
   Plotly.react("timeline", traces, layout({
     showlegend: true,
+    // Hiding one band would leave those above it at the wrong height.
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", itemclick: false, itemdoubleclick: false },
+    hoverlabel: { namelength: -1 },
     xaxis: { title: { text: xTitle }, automargin: true, gridcolor: GRID, zeroline: false, exponentformat: "none" },
     yaxis: { title: { text: unit }, automargin: true, gridcolor: GRID, range: [0, (1.15 * top) / scale || 1] },
     annotations: data.live.length ? [peak] : [],

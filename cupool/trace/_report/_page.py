@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
+import numpy as np
+
 from cupool._util import markup
-from cupool._util.sites import SiteUse, site_table
+from cupool._util.sites import SiteUse, shortened, site_table
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural
+from cupool.trace._report._flames import flame_data, label
+from cupool.trace._report._source_lines import source_line
 from cupool.trace._report._summary import Block, Summary
 
 _FORMATS = {"rmm": "RMM log", "cupool": "cupool trace", "pytorch": "PyTorch snapshot"}
@@ -34,9 +38,9 @@ def render(summary: Summary, notes: Sequence[str] = ()) -> str:
         at_end=_blocks(summary, summary.sites_at_end, summary.largest_at_end, summary.live_bytes_at_end),
         streams=_streams(summary),
         devices=_devices(summary),
-        data=json.dumps(_data(summary), separators=(",", ":")),
+        data=json.dumps(_data(summary), separators=(",", ":")).replace("<", "\\u003c"),  # so no name ends the script
         plotly=get_plotlyjs(),
-        script=(files / "_page.js").read_text("utf-8"),
+        script="".join((files / name).read_text("utf-8") for name in ("_page.js", "_flames.js")),
     )
 
 
@@ -47,6 +51,8 @@ def _cards(summary: Summary) -> str:
     ]
     if held is not None:
         cards.append(("peak-held", "Peak held", markup.size(held), f"{held / live:.3f} × peak live" if live else ""))
+    if summary.peak_host_bytes:
+        cards.append(("peak-host", "Peak on host", markup.size(summary.peak_host_bytes), "moved off the device"))
     cards += [
         ("at-end", "Never freed", markup.size(summary.live_bytes_at_end), plural(summary.blocks_at_end, "block")),
         ("allocations", "Allocations", markup.text(f"{summary.allocations:,}"), plural(summary.frees, "free")),
@@ -62,7 +68,10 @@ def _cards(summary: Summary) -> str:
 def _blocks(summary: Summary, sites: list[SiteUse], largest: list[Block], total: int) -> str:
     if not total:
         return "<p>Nothing.</p>"
-    rows = [[markup.size(it.bytes), markup.bar(it.bytes, total), f"gpu{it.device}", it.site] for it in largest]
+    rows = [
+        [markup.size(it.bytes), markup.bar(it.bytes, total), f"gpu{it.device}", shortened(it.site, summary.folder)]
+        for it in largest
+    ]
     blocks = markup.table(["Bytes", "Share", "Device", "Call site"], rows, names=3)
     if not summary.has_sites:
         return (
@@ -70,9 +79,17 @@ def _blocks(summary: Summary, sites: list[SiteUse], largest: list[Block], total:
             f'</p><div class="scroll">{blocks}</div>'
         )
     return (
-        f'<div class="scroll">{site_table(sites, total)}</div>'
+        '<label class="libraries"><input type="checkbox"> Library frames</label>'
+        '<p class="hint">Each line sits under its caller, and is as wide as the memory allocated through it. '
+        'Click a box to zoom.</p><div class="tall scroll"><div class="flames"></div></div>'
+        f'<div class="scroll">{site_table(sites, total, lambda site: _site_cell(summary, site))}</div>'
         f"<details><summary>The largest blocks</summary>{blocks}</details>"
     )
+
+
+def _site_cell(summary: Summary, site: str) -> markup.Markup:
+    name, code = markup.text(shortened(site, summary.folder)), markup.text(source_line(summary.stacks, site))
+    return markup.Markup(f"{name}<code>{code}</code>" if code else name)
 
 
 def _streams(summary: Summary) -> str:
@@ -105,13 +122,23 @@ def _devices(summary: Summary) -> str:
 
 
 def _data(summary: Summary) -> dict[str, object]:
-    """Numbers only: no name from the trace reaches the script."""
     timeline = summary.timeline
+    # To keep the page small, a band is a list of steps, in a unit of about a millionth of the peak.
+    unit = 1 << max(0, summary.peak_live_bytes.bit_length() - 21)
+    bands = [
+        {"label": label(site), "steps": np.diff(levels // unit, prepend=0).tolist()}
+        for site, levels in summary.bands.items()
+    ]
     return {
         "event": (timeline.event + 1).tolist(),
         "time": timeline.time.round(6).tolist() if summary.seconds else None,
         "live": timeline.live.tolist(),
         "held": None if summary.peak_held_bytes is None else timeline.held.tolist(),
+        "host": timeline.host.tolist() if summary.peak_host_bytes else None,
+        "bands": bands,
+        "bandUnit": unit,
+        "hasOtherSites": bool(bands) and bool(np.any(sum(summary.bands.values()) != timeline.live)),
+        "flames": flame_data(summary) if summary.has_sites else None,
         "peak": {"event": summary.peak_event + 1, "time": summary.peak_seconds, "bytes": summary.peak_live_bytes},
         "failures": [
             {"event": event + 1, "time": time, "live": live, "bytes": size}

@@ -5,34 +5,51 @@ by the same amount, so the moment of the peak is known without it. Running sums 
 may be negative; their total is added at the end.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cupool._util.sites import SiteUse
-from cupool.trace._readers._log import ALLOCATE, BEFORE, EVENT, FAILURE, FREE, FREE_EARLIER, Events, Log
-from cupool.trace._report._summary import MAX_ROWS, Block, DeviceUse, SizeClass, StreamUse, Summary
+from cupool.trace._readers._log import ALLOCATE, EVENT, FAILURE, FREE, FREE_EARLIER, Events, Log, Rows
+from cupool.trace._report._bands import Bands, new_spool
+from cupool.trace._report._holdings import Amount, Holdings
+from cupool.trace._report._summary import MAX_ROWS, Block, DeviceUse, SizeClass, StackUse, StreamUse, Summary
 from cupool.trace._report._timeline import Timeline
+from cupool.trace._stacks import Stacks
 
 Integers = NDArray[np.int64]
+_RowsByDevice = dict[int, slice | NDArray[np.intp]]
 _SIGNS = np.ones(FREE_EARLIER + 1, np.int64)
 _SIGNS[[FREE, FREE_EARLIER, FAILURE]] = -1, -1, 0
 _LARGEST = 20
 
 
-def summarise(log: Log, device: int | None = None, each_batch: Callable[[Events], None] | None = None) -> Summary:
-    """`each_batch` lets another consumer share the pass."""
-    tally = _Tally()
-    log.only_device = device
-    for events, held in log.batches():
-        tally.add(events, held)
-        if each_batch:
-            each_batch(events)
-    if device is not None and not tally.devices:
-        raise log.source.error(f"there are no events on device {device}")
-    return tally.finish(log)
+def summarise(
+    log: Log, device: int | None = None, each_batch: Callable[[Events], None] | None = None, *, bands: bool = False
+) -> Summary:
+    """`each_batch` lets another consumer share the pass. `bands` also follows the main call sites over time."""
+    with new_spool() as spool:
+        tally = _Tally(Bands(spool) if bands else None)
+        log.only_device = device
+        for rows in log.batches():
+            tally.add(rows)
+            if each_batch:
+                each_batch(rows.events)
+        if device is not None and not tally.devices:
+            raise log.source.error(f"there are no events on device {device}")
+        return tally.finish(log)
+
+
+def _holdings(stacks: Stacks, sizes: Integers, blocks: Integers) -> Holdings:
+    order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)].tolist()
+    return Holdings(stacks, {stack: Amount(int(sizes[stack]), int(blocks[stack])) for stack in order})
+
+
+def _largest_stacks(holdings: Holdings) -> list[StackUse]:
+    largest = itertools.islice(holdings.by_stack.items(), MAX_ROWS)
+    return [StackUse(holdings.stacks.sites[stack], holdings.stacks.frames(stack), *amount) for stack, amount in largest]
 
 
 def _grown(array: Integers, length: int) -> Integers:
@@ -87,19 +104,65 @@ class _Groups:
         return np.pad(sums, (0, length - len(sums))) + np.pad(self._earlier, (0, length - len(self._earlier)))
 
 
+class _Level:
+    """A figure that the trace states after each event, such as the bytes held."""
+
+    def __init__(self) -> None:
+        self.now = self.peak = 0
+
+    def follow(self, values: Integers) -> Integers:
+        """Returns the change at each event."""
+        changes = np.diff(values, prepend=self.now)
+        self.now, self.peak = int(values[-1]), max(self.peak, int(values.max()))
+        return changes
+
+
+class _DeviceLevels:
+    """Such a figure for each device, and their sum."""
+
+    def __init__(self) -> None:
+        self.devices: defaultdict[int, _Level] = defaultdict(_Level)
+        self._total = _Level()
+
+    def follow(self, values: Integers | None, rows_by_device: _RowsByDevice, count: int) -> Integers:
+        """Returns the sum after each event."""
+        changes = np.zeros(count, np.int64)
+        if values is None:
+            return changes
+        for device, rows in rows_by_device.items():
+            changes[rows] = self.devices[device].follow(values[rows])
+        total = self._total.now + np.cumsum(changes)
+        self._total.follow(total)
+        return total
+
+    def peak(self, device: int | None = None) -> int | None:
+        """None if the trace does not say."""
+        if not self.devices:
+            return None
+        return self._total.peak if device is None else self.devices[device].peak
+
+
 class _Device:
     def __init__(self) -> None:
-        self.live = self.peak = self.earlier = self.held = self.peak_held = 0
+        self.live = self.peak = self.earlier = 0
+
+
+def _rows_by_device(devices: NDArray[np.int16]) -> _RowsByDevice:
+    present = np.flatnonzero(np.bincount(devices)).tolist() if devices.any() else [0]
+    if len(present) == 1:
+        return {present[0]: slice(None)}
+    return {device: np.flatnonzero(devices == device) for device in present}
 
 
 class _Tally:
-    def __init__(self) -> None:
-        self.events = self.live = self.held = self.peak_held = 0
+    def __init__(self, bands: Bands | None) -> None:
+        self.bands = bands
+        self.events = self.live = 0
+        self.held, self.host = _DeviceLevels(), _DeviceLevels()
         self.peak, self.peak_event, self.peak_time = 0, -1, 0.0
         self.blocks_before_peak = 0
-        self.has_held = False
         self.largest_freed_since_peak = np.empty(0, EVENT)
-        self.site_bytes, self.site_blocks, self.size_bytes = _Groups(), _Groups(), _Groups()
+        self.stack_bytes, self.stack_blocks, self.size_bytes = _Groups(), _Groups(), _Groups()
         self.size_counts = np.zeros(64, np.int64)
         self.stream_allocations, self.stream_frees = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self.stream_bytes: defaultdict[int, int] = defaultdict(int)
@@ -108,7 +171,8 @@ class _Tally:
         self.largest_failure: int | None = None
         self.timeline = Timeline()
 
-    def add(self, events: Events, held: Integers | None) -> None:
+    def add(self, rows: Rows) -> None:
+        events = rows.events
         kind, size, time = (np.ascontiguousarray(events[name]) for name in ("kind", "size", "time"))
         signs = _SIGNS.take(kind)
         changes = signs * size
@@ -116,10 +180,10 @@ class _Tally:
         earlier = np.flatnonzero(kind == FREE_EARLIER)
         peak = self._follow_peak(events, kind, live)
 
-        site = events["site"].astype(np.intp)
+        stack = events["stack"].astype(np.intp)
         classes = np.maximum(np.frexp(size)[1] - 1, 0).astype(np.intp)
-        self.site_bytes.add(site, changes, earlier, peak)
-        self.site_blocks.add(site, signs, earlier, peak)
+        self.stack_bytes.add(stack, changes, earlier, peak)
+        self.stack_blocks.add(stack, signs, earlier, peak)
         self.size_bytes.add(classes, changes, earlier, peak)
         allocated = kind == ALLOCATE
         self.size_counts += np.bincount(classes + 64 * ~allocated, minlength=64)[:64]
@@ -130,8 +194,13 @@ class _Tally:
         if not signs.all():
             self.largest_failure = max(self.largest_failure or 0, int(size[signs == 0].max()))
 
-        total_held = self._follow_devices(events["device"], changes, kind, held)
-        self.timeline.add(time, live, total_held)
+        by_device = _rows_by_device(events["device"])
+        self._follow_devices(by_device, changes, kind)
+        held = self.held.follow(rows.held, by_device, len(events))
+        host = self.host.follow(rows.host, by_device, len(events))
+        self.timeline.add(time, live, held, host)
+        if self.bands:
+            self.bands.add(stack, changes)
         self.events += len(events)
         self.live = int(live[-1])
 
@@ -160,46 +229,37 @@ class _Tally:
             for index in np.flatnonzero(sums).tolist():
                 self.stream_bytes[index] += int(sums[index]) << shift
 
-    def _follow_devices(
-        self, numbers: NDArray[np.int16], changes: Integers, kind: NDArray[np.int8], held: Integers | None
-    ) -> Integers:
-        """The bytes held on all devices after each event."""
-        growth = np.zeros(len(changes), np.int64)
-        present = np.flatnonzero(np.bincount(numbers)).tolist() if numbers.any() else [0]
-        for number in present:
+    def _follow_devices(self, rows_by_device: _RowsByDevice, changes: Integers, kind: NDArray[np.int8]) -> None:
+        for number, rows in rows_by_device.items():
             device = self.devices[number]
-            rows = slice(None) if len(present) == 1 else np.flatnonzero(numbers == number)
             live = device.live + np.cumsum(changes[rows])
             device.live, device.peak = int(live[-1]), max(device.peak, int(live.max()))
             device.earlier -= int(changes[rows][kind[rows] == FREE_EARLIER].sum())
-            if held is not None:
-                growth[rows] = np.diff(held[rows], prepend=device.held)
-                device.held, device.peak_held = int(held[rows][-1]), max(device.peak_held, int(held[rows].max()))
-                self.has_held = True
-        total = self.held + np.cumsum(growth)
-        self.held, self.peak_held = int(total[-1]), max(self.peak_held, int(total.max()))
-        return total
 
     def finish(self, log: Log) -> Summary:
         earlier = sum(device.earlier for device in self.devices.values())
-        at_peak, at_end = self.largest_freed_since_peak, np.empty(0, EVENT)
+        largest_at_peak, largest_at_end = self.largest_freed_since_peak, np.empty(0, EVENT)
         for live in log.live():
-            at_end = _largest(at_end, live)
-            at_peak = _largest(at_peak, live.compress(live["block"] < self.blocks_before_peak))
-        names = list(log.sites)
-
-        def sites(sizes: Integers, blocks: Integers) -> list[SiteUse]:
-            order = np.argsort(-sizes, kind="stable")[:MAX_ROWS].tolist()
-            return [SiteUse(names[site], int(sizes[site]), int(blocks[site])) for site in order if sizes[site]]
+            largest_at_end = _largest(largest_at_end, live)
+            largest_at_peak = _largest(largest_at_peak, live.compress(live["block"] < self.blocks_before_peak))
+        stacks = log.stacks
+        at_peak = _holdings(stacks, self.stack_bytes.at_peak(), self.stack_blocks.at_peak())
+        at_end = _holdings(stacks, self.stack_bytes.at_end(), self.stack_blocks.at_end())
+        sites_at_peak, sites_at_end = at_peak.by_site()[:MAX_ROWS], at_end.by_site()[:MAX_ROWS]
 
         def blocks(events: Events) -> list[Block]:
-            return [Block(int(event["size"]), names[event["site"]], int(event["device"])) for event in events]
+            return [Block(int(each["size"]), stacks.sites[int(each["stack"])], int(each["device"])) for each in events]
 
         timeline = self.timeline
         seconds = float(timeline.time[-1]) if log.timed and self.events else None
         timeline.live += earlier
         if earlier:
             timeline.start_at(earlier)
+        bands = {}
+        if self.bands and stacks.has_sites():
+            # What stays goes at the bottom of the plot, where a leak shows as a steady rise.
+            wanted = [use.site for use in (*sites_at_end[:2], *sites_at_peak[:4])]
+            bands = self.bands.levels(stacks, wanted, timeline.event, earlier)
         size_bytes = self.size_bytes.at_peak()
         streams = self._streams(log)
         return Summary(
@@ -212,17 +272,20 @@ class _Tally:
             largest_failure_bytes=self.largest_failure,
             seconds=seconds,
             peak_live_bytes=self.peak + earlier,
-            peak_held_bytes=self.peak_held if self.has_held else None,
+            peak_held_bytes=self.held.peak(),
+            peak_host_bytes=self.host.peak(),
             peak_event=self.peak_event,
             peak_seconds=None if seconds is None else self.peak_time,
-            blocks_at_peak=int(self.site_blocks.at_peak().sum()),
+            blocks_at_peak=int(self.stack_blocks.at_peak().sum()),
             live_bytes_at_end=self.live + earlier,
-            blocks_at_end=int(self.site_blocks.at_end().sum()),
-            has_sites=len(names) > BEFORE + 1,
-            sites_at_peak=sites(self.site_bytes.at_peak(), self.site_blocks.at_peak()),
-            largest_at_peak=blocks(at_peak),
-            sites_at_end=sites(self.site_bytes.at_end(), self.site_blocks.at_end()),
-            largest_at_end=blocks(at_end),
+            blocks_at_end=int(self.stack_blocks.at_end().sum()),
+            has_sites=stacks.has_sites(),
+            sites_at_peak=sites_at_peak,
+            stacks_at_peak=_largest_stacks(at_peak),
+            largest_at_peak=blocks(largest_at_peak),
+            sites_at_end=sites_at_end,
+            stacks_at_end=_largest_stacks(at_end),
+            largest_at_end=blocks(largest_at_end),
             sizes=[
                 SizeClass(1 << power, int(count), int(size_bytes[power]))
                 for power, count in enumerate(self.size_counts.tolist())
@@ -231,12 +294,16 @@ class _Tally:
             stream_count=len(streams),
             streams=streams[:MAX_ROWS],
             devices=[
-                DeviceUse(number, it.peak + it.earlier, it.peak_held if self.has_held else None, it.live + it.earlier)
+                DeviceUse(number, it.peak + it.earlier, self.held.peak(number), it.live + it.earlier)
                 for number, it in sorted(self.devices.items())
             ],
             warnings=list(log.source.warnings),
             timeline=timeline,
             failure_points=[(event, time, live + earlier, size) for event, time, live, size in self.failures],
+            stacks=stacks,
+            at_peak=at_peak,
+            at_end=at_end,
+            bands=bands,
         )
 
     def _streams(self, log: Log) -> list[StreamUse]:

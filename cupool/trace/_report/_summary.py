@@ -6,10 +6,15 @@ from typing import TYPE_CHECKING, Any
 from cupool._util.sites import SiteUse
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from cupool.trace._report._holdings import Holdings
     from cupool.trace._report._timeline import Timeline
+    from cupool.trace._stacks import Stacks
 
 MAX_ROWS = 100
-"""The longest list of sites, streams or blocks. Totals always cover everything."""
+"""The longest list of sites, stacks, streams or blocks. Totals always cover everything."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,15 @@ class Block:
     bytes: int
     site: str
     device: int
+
+
+@dataclass(frozen=True)
+class StackUse:
+    site: str
+    frames: tuple[str, ...]
+    """The outermost first."""
+    bytes: int
+    blocks: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Summary:
     seconds: float | None
     peak_live_bytes: int
     peak_held_bytes: int | None
+    peak_host_bytes: int | None
     peak_event: int
     """Counted from 0; -1 if the peak came before the first event."""
     peak_seconds: float | None
@@ -67,8 +82,10 @@ class Summary:
     blocks_at_end: int
     has_sites: bool
     sites_at_peak: list[SiteUse]
+    stacks_at_peak: list[StackUse]
     largest_at_peak: list[Block]
     sites_at_end: list[SiteUse]
+    stacks_at_end: list[StackUse]
     largest_at_end: list[Block]
     sizes: list[SizeClass]
     stream_count: int
@@ -78,14 +95,16 @@ class Summary:
     timeline: "Timeline" = field(repr=False)
     failure_points: list[tuple[int, float, int, int]] = field(repr=False)
     """The event, time, live bytes and request of the first failures."""
+    stacks: "Stacks" = field(repr=False)
+    at_peak: "Holdings" = field(repr=False)
+    at_end: "Holdings" = field(repr=False)
+    bands: dict[str, "NDArray[np.int64]"] = field(repr=False)
+    """The live bytes of the main call sites at each point of the timeline, if they were asked for."""
+    folder: str = field(default="", repr=False)
 
     def relative_to(self, folder: str) -> "Summary":
-        """With the sites under `folder` named from there, for people to read."""
-        shortened: dict[str, Any] = {
-            name: [replace(row, site=row.site.removeprefix(f"{folder}/")) for row in getattr(self, name)]
-            for name in ("sites_at_peak", "largest_at_peak", "sites_at_end", "largest_at_end")
-        }
-        return replace(self, **shortened)
+        """A copy whose text and page name the files under `folder` from there."""
+        return replace(self, folder=folder)
 
     def as_json(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}

@@ -44,9 +44,10 @@ FAULTS = [
     ("chunk_lifetime", faults.a_second_mapping_is_other_memory, MALLOC),
     ("aliases", faults.a_second_mapping_is_other_memory, MALLOC),
     ("move_under_a_kernel", faults.a_second_mapping_is_other_memory, MALLOC),
+    ("unmap_under_a_kernel", faults.a_second_mapping_is_other_memory, MALLOC),
     ("not_ready", refused("cuMemSetAccess", driver.NOT_READY), MALLOC),
     ("reservations", faults.a_second_mapping_is_other_memory, MALLOC),
-    ("late_peer", faults.peers_get_no_access, MALLOC),
+    ("peer", faults.peers_get_no_access, MALLOC),
     ("remap_data", ignored("cuMemcpyDtoD_v2"), NO_COMPACTION),
     ("remap_graph", faults.graphs_miss_a_new_chunk, NO_COMPACTION),
     ("host_chunk", faults.host_chunks_are_on_the_device, NO_HOST),
@@ -69,6 +70,7 @@ FAULTS = [
     ("time_allocations", refused("cuMemGetInfo"), VMM),
     ("time_streams", refused("cuEventQuery"), VMM),
     ("time_context_events", refused("cuCtxWaitEvent"), VMM),
+    ("other_context", faults.a_destroyed_context_keeps_its_id, ("vmm", "Allocate only in primary contexts")),
     ("fork", ignored("cuInit"), VMM),
 ]
 IN_THIS_PROCESS = [name for name, check in CHECKS.items() if not check.resets_context]  # see test_doctor.py
@@ -147,7 +149,7 @@ def test_every_check_has_a_fault():
         ({}, "textures_device", "needs a real GPU"),
         ({"vmm": False}, "chunk_lifetime", "no virtual memory"),
         ({"vmm": False}, "trim_vmm", "no virtual memory"),
-        ({"peers": False}, "late_peer", "no second device"),
+        ({"peers": False}, "peer", "no second device"),
         ({"host_chunks": "refused"}, "copies_seam", "no host-located memory"),
         ({"driver_version": 12010}, "offload_data", "CUDA 12.2"),
         ({"driver_version": 12040}, "context_event", "no cuCtxRecordEvent"),
@@ -226,7 +228,8 @@ def test_the_kernels_compile_for_a_gpu(architecture):
         log = nvrtc.getProgramLog(program)
         nvrtc.destroyProgram(program)
         assert not log.strip("\0")
-    assert all(f".text.{name}".encode() in binary for name in ("spin", "add", "tally", "fetch_linear", "fetch_pitched"))
+    for name in ("spin", "stir", "add", "tally", "fetch_linear", "fetch_pitched"):
+        assert f".text.{name}".encode() in binary
 
 
 def test_the_declarations_agree_with_cuda_h():

@@ -13,6 +13,7 @@ class Feature(StrEnum):
     GRAPHS = "graphs"
     COMPACTION = "compaction"
     HOST = "host"
+    CONTEXTS = "contexts"
     RESET = "reset"
     NOTHING = "nothing"  # a measurement
 

@@ -10,6 +10,7 @@ _ADVICE = {
     Feature.GRAPHS: "Do not capture CUDA graphs while cupool is installed.",
     Feature.COMPACTION: "Set CUPOOL_COMPACT=never, and do not call compact() or offload().",
     Feature.HOST: "Do not use overflow or offload(), and set CUPOOL_COMPACT=never.",
+    Feature.CONTEXTS: "Allocate only in primary contexts, and not in one from cuCtxCreate or PyCUDA.",
     Feature.RESET: "Do not reset the device, as numba.cuda.close() does, while cupool is installed.",
 }
 _BACKEND_FEATURES = {"vmm": Feature.VMM, "malloc": Feature.MALLOC}

@@ -1,12 +1,28 @@
+// A simulated stream holds its work back anyway, so there the time is always up.
+__device__ bool has_passed(unsigned long long nanoseconds, unsigned long long *start) {
+#ifdef SIMULATED
+    return true;
+#else
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    if (!*start) *start = now;
+    return now - *start >= nanoseconds;
+#endif
+}
+
 // Keeps a stream busy, so that work queued after it is still waiting when the host goes on.
 extern "C" __global__ void spin(unsigned long long nanoseconds) {
-#ifndef SIMULATED // a simulated stream holds its work back anyway
-    unsigned long long start, now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+    unsigned long long start = 0;
+    while (!has_passed(nanoseconds, &start)) {}
+}
+
+// As spin, but it reads and writes the memory all the while. Each word ends as it began.
+extern "C" __global__ void stir(volatile unsigned *words, unsigned long long count, unsigned long long nanoseconds) {
+    unsigned long long start = 0;
     do {
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    } while (now - start < nanoseconds);
-#endif
+        for (unsigned long long i = threadIdx.x; i < count; i += blockDim.x) words[i] = words[i] + 1;
+        for (unsigned long long i = threadIdx.x; i < count; i += blockDim.x) words[i] = words[i] - 1;
+    } while (!has_passed(nanoseconds, &start));
 }
 
 // Adds to every word, which tells one pass over the memory from two, and from none.

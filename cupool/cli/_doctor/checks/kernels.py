@@ -28,6 +28,11 @@ def spin(stream: Any, seconds: float) -> None:
         kernel("spin")((1,), (1,), (numpy.uint64(seconds * 1e9),))
 
 
+def stir(stream: Any, seconds: float, address: int, size: int) -> None:
+    with stream:
+        kernel("stir")((1,), (256,), (numpy.uint64(address), numpy.uint64(size // 4), numpy.uint64(seconds * 1e9)))
+
+
 def add(address: int, size: int, amount: int) -> None:
     """Add to each 32-bit word, on the current stream."""
     kernel("add")((64,), (256,), (numpy.uint64(address), numpy.uint64(size // 4), numpy.uint32(amount)))
@@ -37,6 +42,7 @@ def warm_up() -> bool:
     """Load the kernels now, since loading can wait for the device. Returns whether they compute."""
     word = cupy.asarray(numpy.zeros(1, "u4"))
     spin(cupy.cuda.get_current_stream(), 0)
+    stir(cupy.cuda.get_current_stream(), 0, word.data.ptr, word.nbytes)
     add(word.data.ptr, word.nbytes, 1)
     return bool(word.get()[0] == 1)
 

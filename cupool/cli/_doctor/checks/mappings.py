@@ -64,19 +64,37 @@ def move_under_a_kernel(rig: Rig) -> None:
     old, handle = chunks.reserve(2 * PAGE), chunks.create()
     new = old + PAGE
     chunks.map(old, handle)
-    data.scramble(old, PAGE)
-    work = rig.late_work(stream)
-    fill(old, PAGE, 1, stream)
-    before = rig.peek(old, stream)
+    words = data.scramble(old, PAGE)
+    work = rig.running_work(stream, old, PAGE)
+    fill(old, PAGE // 2, 1, stream)
     require_pending(work)
     chunks.map(new, handle)
     rig.note("mapping waited for the kernel", bool(work.any()))
-    inherited = rig.peek(new, stream)
-    fill(new, PAGE, 2, stream)
+    fill(new, PAGE // 4, 2, stream)
     stream.synchronize()
-    expect_equal(before, 1, "work that was queued at the old address")
-    expect_equal(inherited, 1, "the new address")
-    expect_equal(data.load(old, PAGE), 0x02020202, "the old address, after a write to the new one")
+    words[: words.size // 2] = 0x01010101
+    words[: words.size // 4] = 0x02020202
+    expect_stored(new, words, "the new address")
+
+
+@CHECKS.add(Feature.VMM, "A chunk's old address and its neighbour can be unmapped under a running kernel")
+def unmap_under_a_kernel(rig: Rig) -> None:
+    chunks, stream = rig.chunks, new_stream()
+    old, handle, neighbour = chunks.reserve(3 * PAGE), chunks.create(), chunks.create()
+    new = old + PAGE
+    chunks.map(old, handle)
+    words = data.scramble(old, PAGE)
+    chunks.map(new, handle)
+    chunks.map(new + PAGE, neighbour)
+    work = rig.running_work(stream, new, PAGE)
+    require_pending(work)
+    chunks.unmap(old)
+    chunks.release(neighbour)
+    chunks.unmap(new + PAGE)
+    chunks.map(old, chunks.create())
+    fill(old, PAGE, 1, stream)
+    stream.synchronize()
+    expect_stored(new, words, "the kernel's memory")
 
 
 @CHECKS.add(Feature.VMM, "Mapping on a busy device works, if need be after NOT_READY and a wait")
@@ -124,8 +142,8 @@ def reservations(rig: Rig) -> None:
     rig.note("a piece can be placed after another", chunks.reserve(64 * MIB, hint=following) == following)
 
 
-@CHECKS.add(Feature.VMM, "A peer can be given access to a chunk that is already in use")
-def late_peer(rig: Rig) -> None:
+@CHECKS.add(Feature.VMM, "A grant lets a peer's kernel use a chunk")
+def peer(rig: Rig) -> None:
     runtime = cupy.cuda.runtime
     if runtime.getDeviceCount() < 2 or not runtime.deviceCanAccessPeer(1, 0):
         raise UnavailableError("there is no second device that can reach this one")
@@ -135,14 +153,9 @@ def late_peer(rig: Rig) -> None:
     except (runtime.CUDARuntimeError, MemoryError) as error:
         raise UnavailableError(f"the second device is full or taken: {first_line(error)}") from error
     kernels.require_results()
-    address, stream = rig.chunks.span(False), new_stream()
-    words = data.scramble(address, PAGE)
-    work = rig.late_work(stream)
-    own = rig.peek(address, stream)
-    require_pending(work)
+    address = rig.chunks.span(False)
     rig.chunks.grant(address, PAGE, driver.read_write(driver.Location(driver.LOCATION_DEVICE, 1)))
-    stream.synchronize()
-    expect_equal(own.view("u4"), words[: own.size // 4], "the owner's read during the grant")
+    words = data.scramble(address, PAGE)
     with cupy.cuda.Device(1):
         kernels.add(address, PAGE, 1)
         runtime.deviceSynchronize()

@@ -1,12 +1,13 @@
-"""How the pool learns that its memory is gone."""
+"""How the pool learns that a context, or its whole process, is no longer the one that it knew."""
 
 import os
 import warnings
 from ctypes import byref, c_uint64
 
-from cupool.cli._doctor.checks import driver
+from cupool.cli._doctor.checks import data, driver
 from cupool.cli._doctor.checks.check import Checklist
-from cupool.cli._doctor.checks.errors import expect
+from cupool.cli._doctor.checks.data import PAGE
+from cupool.cli._doctor.checks.errors import UnavailableError, expect
 from cupool.cli._doctor.checks.rig import Rig
 from cupool.cli._doctor.outcome import Feature
 
@@ -28,16 +29,38 @@ def fork(rig: Rig) -> None:
     expect(result == _NOT_INITIALIZED, f"cuInit answered {result}")
 
 
+def _context_id(context: int) -> int | None:
+    """None if the context is said to be destroyed."""
+    context_id = c_uint64()
+    result = driver.attempt("cuCtxGetId", context, byref(context_id))
+    if result in (_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED):
+        return None
+    if result:
+        raise driver.CallError("cuCtxGetId", result)
+    return context_id.value
+
+
+@CHECKS.add(Feature.CONTEXTS, "A context that is not primary can use the pool's memory, and its end can be seen")
+def other_context(rig: Rig) -> None:
+    address = rig.chunks.span(False) if driver.attribute(driver.ATTRIBUTE_VMM) else rig.plain(PAGE)
+    try:
+        context = driver.ask("cuCtxCreate_v2", 0, 0)
+    except driver.CallError as error:
+        raise UnavailableError(f"the device allows no second context: {error}") from error
+    try:
+        before = _context_id(context)
+        words = data.scramble(address, PAGE)
+    finally:
+        driver.call("cuCtxDestroy_v2", context)
+        driver.call("cuCtxSetCurrent", rig.context)
+    data.expect_stored(address, words, "what the other context wrote")
+    expect(_context_id(context) != before, "the destroyed context still has its id")
+
+
 @CHECKS.add(Feature.RESET, "A reset keeps the context's handle, and changes its id", resets_context=True)
 def reset(rig: Rig) -> None:
-    before, after = c_uint64(), c_uint64()
-    driver.call("cuCtxGetId", rig.context, byref(before))
+    before = _context_id(rig.context)
     driver.call("cuDevicePrimaryCtxReset_v2", 0)
-    result = driver.attempt("cuCtxGetId", rig.context, byref(after))
-    rig.note("cuCtxGetId then answers", result)
-    if result not in (0, _INVALID_CONTEXT, _CONTEXT_IS_DESTROYED):
-        raise driver.CallError("cuCtxGetId", result)
-    expect(result or after.value != before.value, "the context has its old id after the reset")
+    expect(_context_id(rig.context) != before, "the context has its old id after the reset")
     expect(driver.ask("cuDevicePrimaryCtxRetain", 0) == rig.context, "the new context has another handle")
-    driver.call("cuCtxGetId", rig.context, byref(after))
-    expect(after.value != before.value, "the new context has the old one's id")
+    expect(_context_id(rig.context) not in (before, None), "the new context has no id of its own")

@@ -81,6 +81,14 @@ class Rig:
         self.stall(stream)
         return self.peek(self._ones, stream)
 
+    def running_work(self, stream: Any, address: int, size: int) -> Bytes:
+        """As `late_work`, but the kernel has begun, and is using that memory."""
+        kernels.stir(stream, self.stall_seconds, address, size)
+        work = self.peek(self._ones, stream)
+        driver.is_done("cuStreamQuery", stream.ptr)  # WSL keeps launches back until it is asked
+        time.sleep(self.stall_seconds / 10)
+        return work
+
 
 def new_stream() -> Any:
     """A stream that nothing orders with any other."""

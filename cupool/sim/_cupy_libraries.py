@@ -4,6 +4,7 @@ cuRAND becomes kernels that compute nothing. The others raise an error that says
 """
 
 import importlib
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
@@ -19,6 +20,8 @@ _SPARSE = "cuSPARSE", "sparse matrices"
 _FFT = "cuFFT", "fft"
 _THRUST = "Thrust", "sort"
 _CUB = "CUB", "reduction"
+
+_constants = itertools.count(1000)
 
 
 def replace(cupy: ModuleType) -> None:
@@ -36,6 +39,13 @@ def replace(cupy: ModuleType) -> None:
     cupy._core._accelerator.set_routine_accelerators([])
     cupy._core._accelerator.set_reduction_accelerators([])
     cupy._core._accelerator.set_elementwise_accelerators([])
+
+
+def serve(module_name: str, function_for: Callable[[str], Callable[..., object] | None]) -> None:
+    """Have a stand-in take its functions from `function_for`, by name. It goes on refusing those that give None."""
+    module = sys.modules[module_name]
+    assert isinstance(module, _Refusing)
+    module.serve(function_for)
 
 
 def _install(module: ModuleType, *other_parents: ModuleType) -> None:
@@ -68,7 +78,7 @@ class _StandIn(ModuleType):
         if name.endswith("Error"):
             value = type(name, (RuntimeError,), {})
         elif name.partition("_")[0].isupper():
-            value = len(vars(self))
+            value = next(_constants)
         elif name[0].isupper():
             value = type(name, (), {"__init__": self._function(name)})
         else:
@@ -83,10 +93,17 @@ class _StandIn(ModuleType):
 class _Refusing(_StandIn):
     def __init__(self, name: str, library: tuple[str, str]) -> None:
         super().__init__(name)
-        self._library = library
+        self._refuse = _refusal(library)
+        self._function_for: Callable[[str], Callable[..., object] | None] = lambda name: None
+
+    def serve(self, function_for: Callable[[str], Callable[..., object] | None]) -> None:
+        self._function_for = function_for
+        for name, value in list(vars(self).items()):
+            if value is self._refuse and name != "_refuse":
+                delattr(self, name)
 
     def _function(self, name: str) -> Callable[..., object]:
-        return _refusal(self._library)
+        return self._function_for(name) or self._refuse
 
 
 class _Random(_StandIn):
@@ -96,5 +113,5 @@ class _Random(_StandIn):
 
     def _function(self, name: str) -> Callable[..., object]:
         if name.startswith("generate"):
-            return lambda *_: self._kernel((1,), (1,), ())
+            return lambda generator, output, *_: self._kernel((1,), (1,), (output,))
         return lambda *_: 0

@@ -286,30 +286,101 @@ def test_a_dry_run_that_does_not_fit(dry):
     assert "OutOfMemoryError" in result.stderr
 
 
-@pytest.mark.parametrize("rest", ["print(float(x.sum()))", "print(0.0); cupy.empty(1 << 40)"])
-def test_after_a_read_the_verdict_is_unknown(dry, rest):
-    found, result = dry(f"import cupy\nx = cupy.arange(100)\nx = x[x > 5]\n{rest}")
-    assert (found["verdict"], result.stdout.splitlines()[0]) == ("unknown", "0.0")
-    assert found["first_read"].endswith("job.py:3 (<module>)")
+@pytest.mark.parametrize(
+    ("rest", "lead"),
+    [
+        ("pass", "fits on the path taken: 1022.00 MiB to spare"),
+        ("cupy.empty(1 << 30)", "does not fit on the path taken: job.py:5 (<module>) asks for 8.00 GiB"),
+        ("raise SystemExit(3)", "has no verdict on the path taken: the program stopped early"),
+    ],
+)
+def test_after_a_read_the_summary_leads_with_the_path_taken(run, rest, lead):
+    code = f"import cupy\nx = cupy.arange(100)\nx = x[x > 5]\nprint(float(x.sum()))\n{rest}"
+    lines = run(code, *DRY, "job.py").stderr.splitlines()
+    peak = next(number for number, line in enumerate(lines) if "estimated peak" in line)
+    assert lines[peak - 3].startswith(f"cupool: {lead}")
+    assert lines[peak - 2].startswith("  job.py:3 (<module>) reads")
+    assert "--compute" in lines[peak - 1]
+    assert "unknown: job.py:3 (<module>) reads a computed value back" in lines[-2]
+
+
+def test_after_a_read_only_the_path_taken_is_known_to_fit(dry):
+    found, result = dry("import cupy\nprint(float(cupy.arange(100).sum()))")
+    assert (found["verdict"], found["fits_on_this_path"], result.stdout.splitlines()[0]) == ("unknown", True, "0.0")
+    assert found["first_read"].endswith("job.py:2 (<module>)")
+
+
+@pytest.mark.parametrize("setup", ["", "cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)"])
+@pytest.mark.parametrize(
+    ("sizes", "verdict", "reason"),
+    [
+        ([1600, 800], "fits", "224.00 MiB to spare, having caught an out-of-memory error"),
+        ([3200, 1600], "does not fit", "job.py:5 (<module>) asks for 1.56 GiB with 0 B live"),
+    ],
+)
+def test_a_program_that_catches_the_error_fits_if_it_goes_on(dry, setup, sizes, verdict, reason):
+    code = f"""
+        import contextlib, cupy
+        {setup}
+        for size in {sizes}:
+            with contextlib.suppress(MemoryError):
+                cupy.empty(size << 20, "b")
+    """
+    found, result = dry(code)
+    assert (result.returncode, found["verdict"], found["fits_on_this_path"]) == (0, verdict, verdict == "fits")
+    assert reason in found["reason"]
+
+
+def test_memory_from_another_allocator_is_shown_and_can_run_out(run):
+    code = "import cupy\ncupy.cuda.set_allocator(None)\nx = cupy.empty(600 << 20, 'b')\ny = x + 1"
+    summary = run(code, *DRY, "job.py").stderr
+    assert "estimated peak held 600.00 MiB (629,145,600 bytes), all of it through another allocator" in summary
+    assert "verdict for 1.00 GiB: does not fit" in summary
+
+
+def test_library_calls_finish_and_their_estimated_scratch_is_shown_apart(dry):
+    code = """
+        import cupy
+        size = cupy.asarray([1024, 1024])
+        x = cupy.ones(size.tolist(), "F")
+        y = cupy.fft.fft(x @ x)
+        del x, y
+        z = cupy.linalg.solve(cupy.ones((2048, 2048), "f"), cupy.ones(2048, "f"))
+    """
+    found, _ = dry(code)
+    scratch = [(use["site"].rpartition("/")[2], use["bytes"]) for use in found["sites_at_peak"]]
+    assert ("job.py:6 (estimated cuSOLVER scratch)", 16 * MiB) in scratch
+    assert ("job.py:4 (estimated cuFFT scratch)", 8 * MiB) in scratch
+    assert (found["verdict"], found["estimated_scratch_bytes"]) == ("fits", 24 * MiB)
 
 
 def test_calls_that_cannot_be_served_are_named(dry):
     code = """
-        import contextlib, cupy, cupyx.scipy.sparse
+        import contextlib, cupy
         x = cupy.ones((8, 8))
-        with contextlib.suppress(Exception): cupy.sort(x)
-        with contextlib.suppress(Exception): cupy.fft.fft(x)
-        with contextlib.suppress(Exception): cupyx.scipy.sparse.eye(8, format="csr") @ x
-        x @ x
+        with contextlib.suppress(Exception): cupy.cuda.cufft.Plan1d(64, cupy.cuda.cufft.CUFFT_C2C, 1, devices=2)
+        cupy.RawModule(code="").get_global("table")
     """
     found, result = dry(code)
-    assert (result.returncode, found["verdict"]) == (1, "unknown")
-    libraries = [call["call"].split("(")[-1] for call in found["unserved_calls"]]
-    assert libraries == ["Thrust)", "cuFFT)", "cuSPARSE)", "cuBLAS)"]
-    assert found["unserved_calls"][-1]["site"].endswith("job.py:6 (<module>)")
-    assert "more, which --json lists" in found["reason"]
-    assert "the dry run stops here: matmul" in result.stderr
+    assert (result.returncode, found["verdict"], found["fits_on_this_path"]) == (1, "unknown", None)
+    assert [call["site"].rpartition("/")[2] for call in found["unserved_calls"]] == [
+        "job.py:3 (<module>)",
+        "job.py:4 (<module>)",
+    ]
+    assert "several GPUs (cuFFT), which needs a real GPU" in found["reason"]
+    assert "the dry run stops here: cuModuleGetGlobal" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_with_compute_the_program_takes_its_true_path(dry):
+    code = "import cupy\nx = cupy.empty(int(cupy.asarray([100, 200]).sum()) << 20, 'b')"
+    found, _ = dry(code, "--compute")
+    assert (found["verdict"], found["first_read"], found["peak_live_bytes"]) == ("fits", None, 300 * MiB)
+
+
+def test_compute_without_a_compiler_is_refused_before_the_program_runs(run):
+    result = run("print('ran')", *DRY, "--compute", "job.py", env={"CXX": "no-such-compiler"})
+    assert (result.returncode, result.stdout, "need a C++ compiler" in result.stderr) == (1, "", True)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="numba-cuda is not installed")
@@ -332,6 +403,7 @@ def test_several_devices(dry):
         (["python3", "job.py"], "leave out python3"),
         (["--limit", "lots", "job.py"], "such as '512MiB'"),
         (["--simulate", "16", "job.py"], "give a unit"),
+        (["--compute", "job.py"], "needs --simulate"),
         (["--libraries", "jax", "job.py"], "cupy, torch, numba"),
         (["--trace", "old.csv", "job.py"], "--force"),
         (["--force", "--trace", "job.py", "job.py"], "different files"),

@@ -10,23 +10,20 @@ from pathlib import Path
 
 from cupool._util.errors import CupoolError
 from cupool._util.sites import site_lines, split_site
-from cupool._util.sizes import format_bytes
+from cupool._util.sizes import exact_bytes, format_bytes
 from cupool._util.text import printable
-from cupool.cli._run import _outputs
-from cupool.cli._run._outcome import Estimate, Outcome, Usage, work_out
+from cupool.cli._run import _outputs, _verdict
+from cupool.cli._run._outcome import Outcome, Usage, work_out
 from cupool.cli._run._settings import Settings
-from cupool.trace._report._summary import MAX_ROWS
-from cupool.trace._report._terminal import exact_bytes
+from cupool.cli._run._verdict import Estimate
+from cupool.trace import MAX_ROWS
 
-ESTIMATE_NOTE = (
-    "This is an estimate from the simulator, for code with fixed shapes. "
-    "It leaves out the CUDA context and library workspaces."
-)
 _CHILDREN_SHOWN = 8
 
 
 def _report(settings: Settings) -> None:
     outcome = work_out(settings)
+    estimate = None if settings.simulate is None else _verdict.estimate(outcome, settings.simulate)
     processes = [outcome.main, *outcome.children]
     # Of equals, the first process; but a killed child, whose peak is unknown, before one that allocated nothing.
     largest = max(processes, key=lambda usage: (usage.peak_live_bytes, not usage.finished))
@@ -35,12 +32,14 @@ def _report(settings: Settings) -> None:
         for usage in processes:
             usage.trace = None
     if settings.as_json:
-        print(json.dumps(_as_json(outcome)), flush=True)
+        print(json.dumps(_as_json(outcome, estimate, settings)), flush=True)
     else:
-        _say("\n".join(_lines(outcome)), settings)
+        _say("\n".join(_lines(outcome, estimate, settings)), settings)
     if not settings.html:
         return
-    notes = [ESTIMATE_NOTE, f"The {_verdict(outcome.estimate)}"] if outcome.estimate else []
+    notes = [_estimate_note(settings), f"The {_verdict_line(estimate)}"] if estimate else []
+    if estimate and estimate.first_read:
+        notes.insert(1, f"The program {_path_line(estimate)}")
     if outcome.children:
         which = "the first process" if largest is outcome.main else f"child process {largest.pid}"
         notes.append(f"This page shows {which}, which had the highest peak of {len(processes)} processes.")
@@ -62,54 +61,84 @@ def _say(text: str, settings: Settings) -> None:
 
 def _write_page(trace: str | None, page: Path, settings: Settings, notes: list[str]) -> Path:
     from cupool._util import files
-    from cupool.trace._readers import _read
-    from cupool.trace._report import _page, _summarise
+    from cupool.trace import Report
 
     if not trace or not Path(trace).is_file():
         raise CupoolError("the trace cannot be read back")
-    summary = _summarise.summarise(_read.open_log(trace)).relative_to(settings.folder)
-    summary = dataclasses.replace(summary, file=settings.title)
-    content = _page.render(summary, [_shortened(note, settings) for note in notes]).encode()
+    report = Report(trace, folder=settings.folder, page=True)
+    content = report.page(settings.title, [_shortened(note, settings) for note in notes])
     with _outputs.unless_written_since(page, settings.html_version, settings.pid) as own:
         files.write_whole(own, content)
     return own
 
 
-def _as_json(outcome: Outcome) -> dict[str, object]:
+def _estimate_note(settings: Settings) -> str:
+    scope = "" if settings.compute else ", for code with fixed shapes"
+    return (
+        f"This is an estimate from the simulator{scope}. "
+        "It leaves out the CUDA context and what the CUDA libraries allocate for themselves."
+    )
+
+
+def _as_json(outcome: Outcome, estimate: Estimate | None, settings: Settings) -> dict[str, object]:
     for usage in (outcome.main, *outcome.children):
         del usage.sites_at_peak[MAX_ROWS:]
     result = dataclasses.asdict(outcome.main)
     result["children"] = [dataclasses.asdict(child) for child in outcome.children]
-    result["simulated"] = outcome.estimate is not None
-    if outcome.estimate:
-        result |= dataclasses.asdict(outcome.estimate) | {"note": ESTIMATE_NOTE}
+    result["simulated"] = estimate is not None
+    if estimate:
+        result |= dataclasses.asdict(estimate) | {"note": _estimate_note(settings)}
     return result
 
 
-def _lines(outcome: Outcome) -> list[str]:
-    estimate = outcome.estimate
+def _lines(outcome: Outcome, estimate: Estimate | None, settings: Settings) -> list[str]:
+    lines = []
+    if estimate and estimate.first_read:
+        lines += [
+            f"cupool: {_path_line(estimate)}",
+            f"  {printable(estimate.first_read)} reads a computed value, so a GPU may take another path.",
+            "  --compute runs the kernels on the CPU and follows the true path; it may need a smaller input.",
+        ]
     peak = "estimated peak" if estimate else "peak"
-    lines = _usage_lines("cupool: first process:" if outcome.children else "cupool:", peak, outcome.main, rows=10)
+    lines += _usage_lines("cupool: first process:" if outcome.children else "cupool:", peak, outcome.main, rows=10)
     children = sorted(outcome.children, key=lambda child: -child.peak_live_bytes)
     for child in children[:_CHILDREN_SHOWN]:
         lines += _usage_lines(f"cupool: child process {child.pid}:", peak, child, rows=3)
     if len(children) > _CHILDREN_SHOWN:
         lines.append(f"cupool: and {len(children) - _CHILDREN_SHOWN} more with less; --json lists all")
     if estimate:
-        lines += [f"cupool: {_verdict(estimate)}", f"  {ESTIMATE_NOTE}"]
+        lines += [f"cupool: {_verdict_line(estimate)}", f"  {_estimate_note(settings)}"]
     return lines
 
 
-def _verdict(estimate: Estimate) -> str:
+def _verdict_line(estimate: Estimate) -> str:
     return f"verdict for {format_bytes(estimate.capacity_bytes)}: {estimate.verdict}: {printable(estimate.reason)}"
 
 
-def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
+def _path_line(estimate: Estimate) -> str:
+    answer = {True: "fits", False: "does not fit", None: "has no verdict"}[estimate.fits_on_this_path]
+    return f"{answer} on the path taken: {printable(estimate.reason_on_this_path)}"
+
+
+def _peak_lines(label: str, peak: str, usage: Usage) -> list[str]:
     if not usage.finished:
-        lines = [f"{label} killed or still running, so its figures are missing"]
-    else:
-        live, held = exact_bytes(usage.peak_live_bytes), exact_bytes(usage.peak_held_bytes)
-        lines = [f"{label} {peak} live {live}, {peak} held {held}"]
+        return [f"{label} killed or still running, so its figures are missing"]
+    figures = f"{peak} live {exact_bytes(usage.peak_live_bytes)}, {peak} held {exact_bytes(usage.peak_held_bytes)}"
+    if usage.peak_host_bytes:
+        figures += f", peak in host memory {exact_bytes(usage.peak_host_bytes)}"
+    if not usage.other_bytes:
+        return [f"{label} {figures}"]
+    total = f"{label} {peak} held {exact_bytes(usage.peak_held_bytes + usage.other_bytes)}"
+    if not usage.allocations:
+        return [f"{total}, all of it through another allocator"]
+    return [f"{total}, with other allocators", f"  Through cupool: {figures}"]
+
+
+def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
+    lines = _peak_lines(label, peak, usage)
+    if usage.estimated_scratch_bytes:
+        scratch = format_bytes(usage.estimated_scratch_bytes)
+        lines.append(f"  {scratch} of the peak is estimated scratch, whose true size only a GPU knows.")
     if len(usage.devices) > 1:
         lines += [
             f"  gpu{it.device}: live {format_bytes(it.peak_live_bytes)}, held {format_bytes(it.peak_held_bytes or 0)}"
@@ -118,7 +147,7 @@ def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
     if usage.sites_at_peak:
         lines.append("  The lines that held most at the peak:")
         lines += site_lines(usage.sites_at_peak, usage.peak_live_bytes, rows, _source)
-    if usage.other_allocator:
+    if usage.other_allocator and not usage.other_bytes:
         lines.append("  The program set an allocator of its own. What that allocated past cupool is not counted here.")
     if usage.trace:
         lines.append(f"  Trace: {printable(usage.trace)}")

@@ -1,16 +1,15 @@
-"""What a run came to, worked out from its ledger."""
+"""What the processes of a run have left in its ledger."""
 
 import json
 from collections import Counter
 from dataclasses import dataclass, field
 
 from cupool._util.sites import UNKNOWN_SITE, SiteUse
-from cupool._util.sizes import format_bytes
 from cupool.cli._run import _ledger
 from cupool.cli._run._settings import Settings
-from cupool.trace._report._summary import DeviceUse
+from cupool.trace import DeviceUse
 
-_REASONS_SHOWN = 3
+_NOTES = ("read", "unserved", "early", "refused", "recovered", "exhausted", "simulated", "violation")
 
 
 @dataclass
@@ -30,59 +29,68 @@ class Usage:
     trace: str | None = None
     peak_live_bytes: int = 0
     peak_held_bytes: int = 0
+    peak_host_bytes: int = 0
+    """Of arrays that had overflowed or been offloaded."""
     live_bytes_at_end: int = 0
     allocations: int = 0
     other_allocator: bool = False
     """Whether the program left CuPy with an allocator that is not cupool's."""
+    other_bytes: int = 0
+    """On the simulator, what other allocators added to the peak held."""
+    estimated_scratch_bytes: int = 0
+    """On the simulator, the part of the live peak whose size only a GPU knows."""
     first_failure: Failure | None = None
     sites_at_peak: list[SiteUse] = field(default_factory=list)
     devices: list[DeviceUse] = field(default_factory=list)
 
 
 @dataclass
-class Estimate:
-    capacity_bytes: int
-    verdict: str = "unknown"
-    reason: str = ""
-    first_read: str | None = None
-    unserved_calls: list[dict[str, str]] = field(default_factory=list)
+class Note:
+    """Something that a dry run saw; `_dry.py` writes them."""
+
+    pid: int
+    kind: str
+    failures: int
+    """How many of the process's requests cupool had refused by then."""
+    details: list[str]
 
 
 @dataclass
 class Outcome:
     main: Usage
     children: list[Usage]
-    estimate: Estimate | None
+    notes: list[Note]
+    """In the order in which they were written."""
+
+    def peaks_by_device(self, usage: Usage) -> Counter[int]:
+        """The most that a process had on each simulated device, through any allocator."""
+        peaks = Counter({use.device: use.peak_held_bytes or 0 for use in usage.devices})
+        for note in self.notes:
+            if note.pid == usage.pid and note.kind == "simulated":
+                peaks |= Counter(dict(enumerate(map(int, note.details))))
+        return peaks
 
 
 def work_out(settings: Settings) -> Outcome:
     processes = {settings.pid: Usage(settings.pid)}
-    doubts = []
+    notes = []
     used = set()
-    simulated: dict[int, list[int]] = {}
     for pid, kind, fields in _ledger.read(settings.ledger):
-        if kind in ("read", "unserved", "early"):
-            doubts.append((pid, kind, int(fields[0]), fields[1:]))
-        elif kind == "simulated":
-            simulated[pid] = [int(peak) for peak in fields]
+        if kind in _NOTES:
+            notes.append(Note(pid, kind, int(fields[0]), fields[1:]))
         else:
             _enter(processes.setdefault(pid, Usage(pid)), kind, fields)
-        if kind in ("used", "other"):
+        if kind in ("used", "other", "refused") or (kind == "simulated" and any(map(int, fields[1:]))):
             used.add(pid)
+    main, *children = processes.values()
+    # A helper process that never imported a GPU library may fail without it mattering.
+    notes = [note for note in notes if note.pid in processes]
+    outcome = Outcome(main, [child for child in children if child.pid in used], notes)
     for usage in processes.values():
         usage.sites_at_peak.sort(key=lambda use: -use.bytes)
-    main, *children = processes.values()
-    children = [child for child in children if child.pid in used]
-    if settings.simulate is None:
-        return Outcome(main, children, None)
-    # A helper process that never imported a GPU library may fail without it mattering.
-    doubts = [doubt for doubt in doubts if doubt[0] in processes]
-    peaks = [
-        Counter({use.device: use.peak_held_bytes or 0 for use in usage.devices})
-        | Counter(dict(enumerate(simulated.get(pid, []))))
-        for pid, usage in processes.items()
-    ]
-    return Outcome(main, children, _estimate(settings.simulate, [main, *children], peaks, doubts))
+        if settings.simulate is not None:
+            _enter_simulated(usage, outcome.peaks_by_device(usage))
+    return outcome
 
 
 def _enter(usage: Usage, kind: str, fields: list[str]) -> None:
@@ -93,6 +101,8 @@ def _enter(usage: Usage, kind: str, fields: list[str]) -> None:
     elif kind == "total":
         usage.peak_live_bytes, usage.peak_held_bytes, usage.live_bytes_at_end, usage.allocations = map(int, fields)
         usage.finished = True
+    elif kind == "host":
+        usage.peak_host_bytes = int(fields[0])
     elif kind == "device":
         usage.devices.append(DeviceUse(*map(int, fields)))
     elif kind == "failure":
@@ -101,45 +111,8 @@ def _enter(usage: Usage, kind: str, fields: list[str]) -> None:
         usage.sites_at_peak.append(SiteUse(fields[2] or UNKNOWN_SITE, int(fields[0]), int(fields[1])))
 
 
-def _estimate(
-    capacity: int, processes: list[Usage], peaks: list[Counter[int]], doubts: list[tuple[int, str, int, list[str]]]
-) -> Estimate:
-    """`peaks` has each process's by device. A doubt is a process, a kind, its failed requests so far, and details."""
-    estimate = Estimate(capacity)
-    estimate.first_read = next((details[0] for _, kind, _, details in doubts if kind == "read"), None)
-    for _, kind, _, details in doubts:
-        if kind == "unserved" and not any(call["call"] == details[0] for call in estimate.unserved_calls):
-            estimate.unserved_calls.append({"call": details[0], "site": details[1]})
-    # A failure counts only while the program was still doing what it would do on a GPU.
-    astray = {pid for pid, kind, failures, _ in doubts if kind != "early" and not failures}
-    failure = next((it.first_failure for it in processes if it.first_failure and it.pid not in astray), None)
-    early = next((details[0] for _, kind, _, details in doubts if kind == "early"), None)
-    together = max(sum(peaks, Counter[int]()).values(), default=0)
-    alone = max((peak for process in peaks for peak in process.values()), default=0)
+def _enter_simulated(usage: Usage, peaks: Counter[int]) -> None:
+    from cupool.sim._scratch import is_estimate
 
-    reasons = [f"{call['site']} calls {call['call']}, which needs a real GPU" for call in estimate.unserved_calls]
-    if estimate.first_read:
-        reasons.insert(0, f"{estimate.first_read} reads a computed value back, and got zeros")
-    if len(reasons) > _REASONS_SHOWN:
-        reasons[_REASONS_SHOWN:] = [f"and {len(reasons) - _REASONS_SHOWN} more, which --json lists"]
-    if early:
-        reasons.append(f"the program stopped early, with {early}, so the peak covers only part of it")
-    if failure:
-        estimate.verdict = "does not fit"
-        estimate.reason = (
-            f"{failure.site} asks for {format_bytes(failure.bytes)} with {format_bytes(failure.live_bytes)} live"
-        )
-    elif reasons:
-        estimate.reason = "; ".join(reasons)
-    elif not all(process.finished for process in processes):
-        estimate.reason = "a child process was killed, or is still running"
-    elif not together:
-        estimate.reason = "the program allocated no GPU memory"
-    elif alone > capacity:
-        estimate.reason = f"with managed memory it peaks at {format_bytes(alone)}, so some would move to the host"
-    elif together > capacity:
-        estimate.reason = f"each process has room alone, but their peaks add up to {format_bytes(together)}"
-    else:
-        estimate.verdict = "fits"
-        estimate.reason = f"{format_bytes(capacity - together)} to spare"
-    return estimate
+    usage.other_bytes = peaks.total() - sum(use.peak_held_bytes or 0 for use in usage.devices)
+    usage.estimated_scratch_bytes = sum(use.bytes for use in usage.sites_at_peak if is_estimate(use.site))

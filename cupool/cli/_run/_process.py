@@ -15,14 +15,15 @@ from cupool._alloc import call_sites
 from cupool._alloc.base import allocators
 from cupool._cupy import binding
 from cupool._native import lib
+from cupool._util.imports import when_imported
 from cupool._util.text import printable
-from cupool.cli._run import _imports, _ledger, _outputs
+from cupool.cli._run import _ledger, _outputs
 from cupool.cli._run._dry import DryRun
 from cupool.cli._run._launch import Reporter
 from cupool.cli._run._settings import Settings
-from cupool.trace._record import Recording
+from cupool.trace import Recording
 
-_MODULES = {"cupy": "cupy", "torch": "torch", "numba": "numba.cuda"}
+_MODULES = {"cupy": "cupy", "torch": "torch", "numba": "numba.cuda", "rmm": "rmm"}
 
 
 def start() -> None:
@@ -38,6 +39,8 @@ class Process:
         self._libraries: list[str] = []
         self._dry: DryRun | None = None
         self._ended = False
+        self._options: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
+        """What the program last gave `install`, which a library that it imports later must not undo."""
         if self._is_first():
             settings.ledger = _ledger.create()
             settings.export()
@@ -55,10 +58,10 @@ class Process:
         os.register_at_fork(after_in_child=self._after_fork)
         if settings.simulate is not None:
             self._dry = DryRun(settings, self._note)
-            _imports.when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
-            _imports.when_imported("numba", self._dry.start)  # numba.cuda looks for the driver as it is imported
+            when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
+            when_imported("numba", self._dry.start)  # numba.cuda looks for the driver as it is imported
         for library in settings.libraries:
-            _imports.when_imported(_MODULES[library], functools.partial(self._install, library))
+            when_imported(_MODULES[library], functools.partial(self._install, library))
 
     def _is_first(self) -> bool:
         return os.getpid() == self._settings.pid
@@ -73,7 +76,9 @@ class Process:
         def install_with_settings(*values: Any, **named: Any) -> Any:
             if self._dry:
                 self._dry.start()
-            return install(*values, **dict(list(self._settings.pool.items())[len(values) :]) | named)
+            pool = install(*values, **dict(list(self._settings.pool.items())[len(values) :]) | named)
+            self._options = values, named
+            return pool
 
         return install_with_settings
 
@@ -81,8 +86,10 @@ class Process:
         if library in self._libraries:
             return
         self._libraries.append(library)
+        values, named = self._options
+        named = {**named, "libraries": list(self._libraries)}
         try:
-            cupool.install(libraries=list(self._libraries))
+            cupool.install(*values, **named)
         except cupool.CupoolError as error:
             # The program may do without a GPU, as it would under plain Python.
             print(f"cupool: warning: {library} is not on cupool: {error}", file=sys.stderr)
@@ -138,7 +145,7 @@ class Process:
             if "cupy" in self._libraries and _has_other_allocator():
                 _ledger.write(self._ledger, "other")
             if self._dry and self._libraries:
-                _ledger.write(self._ledger, "simulated", *self._dry.device_peaks())
+                self._dry.finish()
         self._report(abrupt)
 
     def _report(self, abrupt: bool) -> None:

@@ -19,6 +19,7 @@ class Settings:
     module: str | None
     simulate: int | None
     """The bytes on each simulated device, in a dry run."""
+    compute: bool
     devices: int
     trace: str | None
     html: str | None

@@ -15,7 +15,7 @@ from cupool.cli._run import _outputs
 from cupool.cli._run._launch import launch
 from cupool.cli._run._settings import Settings
 
-_LIBRARIES = ("cupy", "torch", "numba")
+_LIBRARIES = ("cupy", "torch", "numba", "rmm")
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -24,8 +24,9 @@ _LIBRARIES = ("cupy", "torch", "numba")
 @click.option("--limit", metavar="SIZE", help="The most memory held per device, such as 8GiB or 80%.")
 @click.option("--cache-limit", metavar="SIZE", help="The most idle memory kept per device.")
 @click.option("--slack", type=float, default=DEFAULT_SLACK, help="How far bytes held may pass the live peak.")
-@click.option("--libraries", default="cupy", metavar="LIST", help="Which of cupy,torch,numba allocate from cupool.")
+@click.option("--libraries", default="cupy", metavar="LIST", help="Which of cupy,torch,numba,rmm allocate from cupool.")
 @click.option("--simulate", metavar="SIZE", help="A dry run with no GPU, on a simulated device of this size.")
+@click.option("--compute", is_flag=True, help="In a dry run, compute on the CPU, so that reads give true values.")
 @click.option("--devices", type=click.IntRange(1, 16), metavar="N", help="How many devices a dry run has.")
 @click.option("--trace", type=_output.output_path, metavar="FILE", help="Write a trace; gzipped if it ends in .gz.")
 @click.option("--html", type=_output.output_path, metavar="FILE", help="Write a report page.")
@@ -41,6 +42,7 @@ def command(
     slack: float,
     libraries: str,
     simulate: str | None,
+    compute: bool,
     devices: int | None,
     trace: Path | None,
     html: Path | None,
@@ -62,6 +64,12 @@ def command(
         raise click.UsageError(f"--simulate {simulate} is only {capacity} bytes; give a unit, as in 16GiB")
     if devices and capacity is None:
         raise click.UsageError("--devices needs --simulate; on real GPUs, set CUDA_VISIBLE_DEVICES")
+    if compute and capacity is None:
+        raise click.UsageError("--compute needs --simulate, as in --simulate 16GiB --compute")
+    if compute:
+        from cupool.sim._kernels import find_compiler
+
+        find_compiler()  # its error should come before the program starts
     names = list(dict.fromkeys(name.strip().lower() for name in libraries.split(",")))
     if not set(names) <= set(_LIBRARIES):
         raise click.UsageError(f"--libraries must list some of {', '.join(_LIBRARIES)}, not {libraries!r}")
@@ -87,6 +95,7 @@ def command(
         folder=str(Path.cwd()),
         module=program if as_module else None,
         simulate=capacity,
+        compute=compute,
         devices=devices or 1,
         trace=str(trace.absolute()) if trace else None,
         html=str(html.absolute()) if html else None,

@@ -5,13 +5,16 @@ with it. For a dense one it would mean that the values are not finite. Each chec
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 from cupyx.scipy import sparse
-from cupyx.scipy.linalg import _decomp_lu
 
+from cupool._util.imports import when_imported
+
+_LU = "cupyx.scipy.linalg._decomp_lu"
 _SPARSE_CHECKS = ("_has_canonical_format_kern", "_has_sorted_indices_kern", "_sum_duplicates_diff")
 
 
@@ -30,7 +33,7 @@ class _CupyWhereAllIsFinite:
 
 
 def pass_all() -> None:
-    _decomp_lu.cupy = _CupyWhereAllIsFinite()
+    when_imported(_LU, lambda: vars(sys.modules[_LU]).update(cupy=_CupyWhereAllIsFinite()))
     for owner in {*sparse.csr_matrix.__mro__, *sparse.coo_matrix.__mro__}:
         for name in _SPARSE_CHECKS:
             if name in vars(owner):

@@ -33,8 +33,8 @@ TOOLKITS = {12: "12.*", 13: "13.0.3"}  # the one that this PyTorch asks for
 START_SIMULATOR = """
 import sys
 sys.modules["torch"] = None  # it cannot run on the simulator
-import cupool.sim
-cupool.sim.enable(devices=2)
+from cupool.cli._doctor.worker import start_simulator
+start_simulator()
 """
 
 
@@ -65,6 +65,8 @@ class Check:
         """Without the user's own settings and pytest plugins, which would change what is being checked."""
         ignored = ("CUPOOL_", "PYTEST_", "CUPY_GPU_MEMORY_LIMIT")
         variables = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+        if "CUPOOL_CACHE_DIR" in os.environ:
+            variables["CUPOOL_CACHE_DIR"] = os.environ["CUPOOL_CACHE_DIR"]
         variables["PYTHONPATH"] = os.pathsep.join(map(str, first + self.import_path))
         return variables | {"CUPOOL_TEST_GPU": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 

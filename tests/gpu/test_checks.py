@@ -2,12 +2,14 @@
 
 import ctypes
 import importlib
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 from gpu import faults
 from gpu.faults import ignored, refused, simulated
+from support import run_python
 
 from cupool.cli._doctor.checks import driver, kernels
 from cupool.cli._doctor.checks.catalogue import CHECKS
@@ -73,7 +75,15 @@ FAULTS = [
     ("other_context", faults.a_destroyed_context_keeps_its_id, ("vmm", "Allocate only in primary contexts")),
     ("fork", ignored("cuInit"), VMM),
 ]
-IN_THIS_PROCESS = [name for name, check in CHECKS.items() if not check.resets_context]  # see test_doctor.py
+IN_THIS_PROCESS = [name for name, check in CHECKS.items() if not check.resets_context]  # see test_doctor_check.py
+
+# Kernels compute only in a process that asks for that from its start, so the checks that need them get their own.
+KERNELS_COMPUTE = os.environ.get("CUPOOL_TEST_KERNELS") == "1"
+NEED_KERNELS = ("aliases", "peer", "remap_graph", "offload_graph", "kernel_", "atomics_", "fft_", "matrix_product_")
+
+
+def runs_here(name):
+    return name.startswith(NEED_KERNELS) == KERNELS_COMPUTE
 
 
 @pytest.fixture
@@ -116,27 +126,34 @@ def textures(monkeypatch, cupy):
     monkeypatch.setattr(kernels, "kernel", lambda name: fetch if name.startswith("fetch") else kernel(name))
 
 
-@pytest.mark.parametrize("name", IN_THIS_PROCESS)
+@pytest.mark.parametrize("name", list(filter(runs_here, IN_THIS_PROCESS)))
 def test_a_check_passes_on_a_sound_driver(run, textures, name):
     outcome = run(name)
-    if outcome.status == "skipped" and "simulator" in outcome.reason:
+    if outcome.status == "skipped" and "CPU cannot read" in outcome.reason:
         pytest.skip(outcome.reason)
     if name.startswith("handover") and "never saw" in outcome.reason:
         pytest.xfail("the core does not yet wait for streams that it never saw")
     assert (outcome.status, outcome.reason) == ("passed", "")
 
 
-@pytest.mark.parametrize(("name", "fault", "expected"), FAULTS, ids=[name for name, *_ in FAULTS])
+@pytest.mark.parametrize(
+    ("name", "fault", "expected"), [pytest.param(*row, id=row[0]) for row in FAULTS if runs_here(row[0])]
+)
 def test_a_check_fails_on_a_faulty_driver(run, textures, liar, name, fault, expected):
     fault(liar)
     outcome = run(name)
-    if outcome.status == "skipped" and "simulator" in outcome.reason:
-        pytest.skip(outcome.reason)
     assert outcome.status == "failed", outcome.reason
     others = [Outcome("", "", feature, Status.PASSED) for feature in Feature]
     verdict = judge(Results([outcome, *others]), "vmm")
     backend, advice = expected
     assert (verdict.result, verdict.backend) == ("failed", backend) and advice in " ".join(verdict.advice)
+
+
+def test_the_checks_that_need_kernels_do_both_too(sim):
+    code = "import sys, pytest, cupool.sim; cupool.sim.enable(devices=4, kernels=True); sys.exit(pytest.main())"
+    arguments = [__file__, "-q", "-p", "no:cacheprovider", "-k", "test_a_check_"]
+    printed = run_python(code, {"CUPOOL_TEST_KERNELS": "1"}, args=arguments).stdout
+    assert f"{2 * sum(name.startswith(NEED_KERNELS) for name in CHECKS)} passed" in printed
 
 
 def test_every_check_has_a_fault():
@@ -146,6 +163,7 @@ def test_every_check_has_a_fault():
 @pytest.mark.parametrize(
     ("machine", "name", "reason"),
     [
+        ({}, "aliases", "compute nothing"),
         ({}, "textures_device", "needs a real GPU"),
         ({"vmm": False}, "chunk_lifetime", "no virtual memory"),
         ({"vmm": False}, "trim_vmm", "no virtual memory"),

@@ -24,6 +24,7 @@ main()
 """
 # These would change what is being checked. With CUDA_LAUNCH_BLOCKING, no work could be held back.
 _IGNORED = ("CUPOOL_", "CUPY_GPU_MEMORY_LIMIT", "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "CUDA_LAUNCH_BLOCKING")
+_KEPT = ("CUPOOL_HOOK", "CUPOOL_CACHE_DIR")
 
 
 @dataclass
@@ -59,8 +60,7 @@ def _start_worker(simulate: bool, names: list[str] | None) -> Iterator[_Worker]:
     orders = json.dumps({"pipe": writing, "simulate": simulate, "names": names})
     command = [sys.executable, "-P", "-c", _WORKER, str(Path(__file__).parents[3]), orders]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED)}
-    if "CUPOOL_HOOK" in os.environ:
-        variables["CUPOOL_HOOK"] = os.environ["CUPOOL_HOOK"]
+    variables |= {name: os.environ[name] for name in _KEPT if name in os.environ}
     with Connection(reading, writable=False) as pipe, tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(command, env=variables, pass_fds=[writing], stdout=output, stderr=output)

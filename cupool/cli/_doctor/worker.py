@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from cupool import sim
 from cupool._cupy import binding
 from cupool._native import check, lib
+from cupool._util.errors import DriverError
 
 
 def main() -> None:
@@ -22,9 +23,17 @@ def main() -> None:
     os._exit(0)  # after a fault or a reset, CuPy's destructors would crash
 
 
+def start_simulator() -> None:
+    """With kernels that compute, if there is a C++ compiler. Otherwise the checks that need them are skipped."""
+    try:
+        sim.enable(devices=2, kernels=True)
+    except DriverError:
+        sim.enable(devices=2)
+
+
 def _start(simulate: bool) -> None:
     if simulate and not sim.enabled():
-        sim.enable(devices=2)
+        start_simulator()
     check(lib.cp_driver_start())
     binding.module().cuda.Device(0).use()
     from cupool.cli._doctor.checks import kernels

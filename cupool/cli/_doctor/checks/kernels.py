@@ -50,4 +50,4 @@ def warm_up() -> bool:
 def require_results() -> None:
     """Call this before any stall. On the simulator, kernels may take their turn and compute nothing."""
     if sim.enabled() and not warm_up():
-        raise UnavailableError("the simulator's kernels compute nothing here")
+        raise UnavailableError("without a C++ compiler, the simulator's kernels compute nothing")

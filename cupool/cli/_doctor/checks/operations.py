@@ -107,19 +107,21 @@ def atomics(rig: Rig, address: int) -> None:
 def pointer_queries(rig: Rig, address: int) -> None:
     """A library that is handed an array asks the driver where it is, and then acts on the answer."""
     words = data.scramble(address, SIZE)
-    answers = []
+    answers = {}
     for offset in (0, PAGE):
-        memory_type = _MEMORY_TYPES.get(runtime.pointerGetAttributes(address + offset).type)
-        answers.append(str(memory_type))
+        memory_type = _MEMORY_TYPES.get(runtime.pointerGetAttributes(address + offset).type, "unknown")
         expect(memory_type in ("host", "device"), f"the driver calls the memory {memory_type}")
         device = cupy.cuda.UnownedMemory(address + offset, PAGE, None).device_id
         expect(device == 0, f"CuPy takes the memory to be on device {device}")
-        if memory_type == "host":
-            if sim.enabled():
-                raise UnavailableError("the CPU cannot read the simulator's addresses")
-            found = numpy.frombuffer(ctypes.string_at(address + offset, PAGE), numpy.uint32)
-            expect_equal(found, words[offset // 4 :][: found.size], "a read by the CPU")
-    rig.note("the two chunks are said to be", " and ".join(answers))
+        answers[offset] = memory_type
+    rig.note("the two chunks are said to be", " and ".join(answers.values()))
+    for offset, memory_type in answers.items():
+        if memory_type != "host":
+            continue
+        if sim.enabled():
+            raise UnavailableError("the CPU cannot read the simulator's addresses")
+        found = numpy.frombuffer(ctypes.string_at(address + offset, PAGE), numpy.uint32)
+        expect_equal(found, words[offset // 4 :][: found.size], "a read by the CPU")
 
 
 def textures(rig: Rig, address: int) -> None:

@@ -66,7 +66,8 @@ class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
 
     def teardown(self, worker: Any) -> None:
         """Dask calls this when the worker closes, or the plugin is replaced or unregistered."""
-        if tracer := _tracers.pop(worker.address, None):
+        tracer = _tracers.pop(worker.address, None)
+        if tracer:
             tracer.close()
         if not _tracers:
             cupool.uninstall()
@@ -179,6 +180,7 @@ def _stats(dask_worker: Any) -> dict[str, cupool.Stats]:
 
 
 def _trace(dask_worker: Any, take: bool) -> bytes:
-    if not (tracer := _tracers.get(dask_worker.address)):
+    tracer = _tracers.get(dask_worker.address)
+    if not tracer:
         raise IntegrationError(f"{dask_worker.address} is not recording: register CupoolPlugin(trace=True) first")
     return tracer.take() if take else b""

@@ -1,4 +1,4 @@
-"""Pools that lend their blobs to one plan at a time, and sets of them for work that runs at once."""
+"""Pools whose blobs serve one plan at a time, and sets of them for work that runs at once."""
 
 import copy
 import math
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, Self
 
+from cupool._cupy.interrupts import finalizer
 from cupool.plan._buffers import Name
 from cupool.plan._errors import OutgrownError, PoolTimeoutError, StateError, UnknownBufferError
 from cupool.plan._memory import Array, Block, NamedMemory, Source, allocate_blobs
@@ -22,7 +23,7 @@ TIMEOUT = 60.0
 class Binding(NamedMemory):
     """A plan's names, bound to a pool's memory until `release`, or the end of a `with` block.
 
-    Arrays taken from it stay mapped after that, but their bytes belong to the pool's next user.
+    Arrays taken from it stay mapped after that, but their bytes go to whoever acquires the pool next.
     """
 
     def __init__(self, pool: "BlobPool", plan: Plan) -> None:
@@ -33,7 +34,8 @@ class Binding(NamedMemory):
         return self._plan
 
     def _bound(self) -> "BlobPool":
-        if (pool := self._pool) is None:
+        pool = self._pool
+        if pool is None:
             raise StateError("the pool was released, so its names are no longer bound")
         return pool
 
@@ -44,11 +46,13 @@ class Binding(NamedMemory):
 
     def release(self) -> None:
         """Unbind the names. Calling it again does nothing."""
-        if (pool := self._pool) is not None:
-            with pool._idle:
-                if self._pool is not None:
-                    self._pool = None
-                    pool._give_back()
+        pool = self._pool
+        if pool is None:
+            return
+        with pool._idle:
+            if self._pool is not None:
+                self._pool = None
+                pool._release()
 
     def __enter__(self) -> Self:
         self._bound()
@@ -57,8 +61,9 @@ class Binding(NamedMemory):
     def __exit__(self, *exception: object) -> None:
         self.release()
 
+    @finalizer
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        # Its arrays hold it, so none is left. A set gets back the pool of a binding that was lost.
+        # Every array holds its binding, so none is left, and the pool can serve another.
         if not finalizing():
             self.release()
 
@@ -98,20 +103,21 @@ class BlobPool:
         return sum(block.size for block in self._blocks or ())
 
     def acquire(self, plan: Plan | None = None) -> Binding:
-        """Bind a plan's names, and order the current stream after the last user's. Nothing is allocated or cleared.
+        """Bind a plan's names, and order the current stream after the last one. Nothing is allocated or cleared.
 
         Any plan that fits will do. It may be left out if the pool was made for only one.
         """
         with self._idle:
             plan = self._fitting(plan)
             self._require_idle("acquired again")
-            self._lend(holder=True)
+            self._acquire(holder=True)
             self._binding = Binding(self, plan)
             return self._binding
 
     def release(self) -> None:
         """Unbind the names that `acquire` bound, if any."""
-        if (binding := self._binding) is not None:
+        binding = self._binding
+        if binding is not None:
             binding.release()
 
     def duplicate(self) -> "BlobPool":
@@ -146,13 +152,13 @@ class BlobPool:
                 raise OutgrownError(f"the plan has outgrown the pool: blob {rank} must be {need}, and is {have}")
         return plan
 
-    def _lend(self, holder: object) -> None:
+    def _acquire(self, holder: object) -> None:
         if self._blocks is None:
             raise StateError("the pool's memory was dropped: call restore() first")
         self._source.begin(self._handover)
         self._holder = holder
 
-    def _give_back(self) -> None:
+    def _release(self) -> None:
         try:
             self._source.end(self._handover)
         finally:
@@ -167,17 +173,17 @@ class PoolSet:
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ValueError(f"count must be 1 or more, not {count!r}")
         self._idle = threading.Condition()
-        self._pools: list[BlobPool] = []  # the last to be lent is last
-        self._model = BlobPool(*plans, source=source)
+        self._pools: list[BlobPool] = []  # the most recently acquired is last
+        self._template = BlobPool(*plans, source=source)
         try:
-            self.add(self._model)
+            self.add(self._template)
             for _ in range(count - 1):
-                self.add(self._model.duplicate())
+                self.add(self._template.duplicate())
         except BaseException:
             self.drop()  # or the traceback would hold their memory
             raise
-        self._model = copy.copy(self._model)
-        self._model._blocks = None
+        self._template = copy.copy(self._template)
+        self._template._blocks = None
 
     def __len__(self) -> int:
         """The number of pools, busy or idle."""
@@ -192,17 +198,17 @@ class PoolSet:
 
         A pool that was last used on the current stream is preferred, then the most recently used.
         """
-        plan, use = self._model._fitting(plan), self._model._source.use()
-        holder = (id(plan), threading.current_thread(), use)
+        plan, ref = self._template._fitting(plan), self._template._source.current_stream()
+        holder = (id(plan), threading.current_thread(), ref)
         with self._idle:
             if any(pool._holder == holder for pool in self._pools):
                 raise StateError("this thread has already acquired the plan on this stream; release it first")
             self._wait(any, timeout)
             idle = [pool for pool in reversed(self._pools) if pool._holder is None]
-            # A pool that no stream has used keeps this one from waiting for another.
+            # Failing that, an unused pool is best: with it, this stream need not wait for another.
             usable = [pool for pool in idle if pool._blocks is not None] or idle
-            pool = min(usable, key=lambda pool: (pool._handover.last != use, pool._handover.last is not None))
-            pool._lend(holder)
+            pool = min(usable, key=lambda pool: (pool._handover.last != ref, pool._handover.last is not None))
+            pool._acquire(holder)
             self._pools.remove(pool)
             self._pools.append(pool)
             return Binding(pool, plan)
@@ -212,11 +218,11 @@ class PoolSet:
         if not isinstance(pool, BlobPool):
             raise TypeError(f"expected a BlobPool, not {type(pool).__name__}")
         with self._idle, pool._idle:
-            model = self._model
+            template = self._template
             if pool._in_set:
                 raise StateError("the pool is already in a set")
             pool._require_idle("added to a set")
-            if (pool.blobs, pool._source.device) != (model.blobs, model._source.device):
+            if (pool.blobs, pool._source.device) != (template.blobs, template._source.device):
                 raise UnknownBufferError("the pool does not match the set: its blobs, or their device, differ")
             pool._idle, pool._in_set = self._idle, True
             self._pools.append(pool)
@@ -268,18 +274,18 @@ class PoolSet:
 
     @contextmanager
     def _exclusive(self, timeout: float | None) -> Iterator[None]:
-        """Hold every pool, so that the current stream follows all earlier users and precedes all later ones."""
-        lent = []
+        """Hold every pool, so that the current stream follows all earlier work and precedes all later work."""
+        acquired = []
         try:
             with self._idle:
                 self._wait(all, timeout)
                 for pool in self._pools:
                     last = pool._handover.last
-                    pool._lend(holder=True)
+                    pool._acquire(holder=True)
                     pool._handover.last = last
-                    lent.append(pool)
+                    acquired.append(pool)
             yield
         finally:
             with self._idle:
-                for pool in lent:
-                    pool._give_back()
+                for pool in acquired:
+                    pool._release()

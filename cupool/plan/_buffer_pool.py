@@ -14,7 +14,7 @@ from cupool.plan._buffers import whole_number
 from cupool.plan._errors import StateError, UnknownBufferError
 from cupool.plan._memory import Array, Block, Shape, Source, allocate_blobs, typed
 from cupool.plan._plan import Blob
-from cupool.plan._streams import Handover, Use, on_device
+from cupool.plan._streams import Handover, StreamRef, on_device
 
 _ALIGNMENT = 64
 _SMALL_WASTE = 2**20
@@ -147,7 +147,7 @@ class BufferPool:
             self._begin(node)
             with on_device(self._source.device), self._on_stream():
                 buffer.array(old.size)[...] = old
-            if not self._source.host:  # the copy comes before the work of both streams, and before the old block's end
+            if not self._source.host:  # both streams must wait for the copy, and so must the old block's free
                 self._end(node)
                 self._begin(node)
 
@@ -172,26 +172,29 @@ class BufferPool:
             raise StateError("the buffer was already recycled, or its pool cleared")
         return buffer._node
 
-    def _uses(self) -> list[Use]:
+    def _streams(self) -> list[StreamRef]:
         """The pool's stream, if it has one, and then the current one."""
-        if (current := self._source.use()) is None:
+        current = self._source.current_stream()
+        if current is None:
             return []
-        tied = current if self._stream is None else Use.of(self._stream, self._source.device or 0)
+        tied = current if self._stream is None else StreamRef.of(self._stream, self._source.device or 0)
         return [current] if tied == current else [tied, current]
 
     def _capturing(self) -> bool:
-        return any(use.capturing() for use in self._uses())
+        return any(ref.capturing() for ref in self._streams())
 
     def _on_stream(self) -> Any:
         return nullcontext() if self._stream is None or self._source.host else self._stream
 
     def _begin(self, node: _Node) -> None:
-        if uses := self._uses():
-            node.handover.begin(*uses)
+        refs = self._streams()
+        if refs:
+            node.handover.begin(*refs)
 
     def _end(self, node: _Node) -> None:
-        if uses := self._uses():
-            node.handover.end(uses[-1])
+        refs = self._streams()
+        if refs:
+            node.handover.end(refs[-1])
 
     def _take_free(self, size: int) -> _Node | None:
         at = bisect_left(self._free, (size,))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupool.plan._errors import BadBufferError, UnknownBufferError
-from cupool.trace._model import MAX_BUFFERS, MAX_TOTAL_BYTES, Lifetimes
+from cupool.trace import MAX_BUFFERS, MAX_TOTAL_BYTES, Lifetimes
 
 __all__ = ["MAX_BUFFERS"]
 
@@ -26,7 +26,8 @@ MAX_ALIGNMENT = 2**31
 def whole_number(value: Any, what: str, least: int = 0, most: int = MAX_TOTAL_BYTES) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise BadBufferError(f"{what} must be a whole number, not {value!r}")
-    if not least <= (number := operator.index(value)) <= most:
+    number = operator.index(value)
+    if not least <= number <= most:
         raise BadBufferError(f"{what} must be from {least} to {most}, not {number}")
     return number
 
@@ -154,6 +155,6 @@ def to_column(values: Sequence[Any], title: str, names: Sequence[Name]) -> Colum
         try:
             return np.array(values, np.int64)
         except OverflowError:
-            pass  # the slow way names the buffer
+            pass  # the check of each row, below, says which buffer is at fault
     pairs = zip(names, values, strict=True)
     return np.array([whole_number(v, f"{title} of buffer {n!r}", -(2**63), 2**63 - 1) for n, v in pairs], np.int64)

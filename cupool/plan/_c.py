@@ -1,6 +1,6 @@
 """Calls into the C planner, which runs without the GIL."""
 
-import threading
+import _thread
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,24 +34,27 @@ def _check(status: int) -> None:
 def search(table: Table, blobs: bool, seconds: float, progress: Progress | None) -> tuple[Column, int]:
     """An offset or a blob number for each buffer, and the lower bound."""
     request, shared, result = _Input(table), ffi.new("plan_progress *"), np.zeros(len(table.names), np.int64)
-    status, done = [], threading.Event()
+    status = []
+    running = _thread.allocate_lock()
+    running.acquire()
 
     def run() -> None:
         try:
             status.append((lib.plan_blobs if blobs else lib.plan_offsets)(request.struct, seconds, shared, output))
         finally:
-            done.set()
+            running.release()
 
-    # The search has a thread of its own, so that this one can report progress and take signals.
+    # The search has a thread of its own, so that this one can report progress and take signals. It avoids
+    # `threading`, whose own Python code can lose a Ctrl-C or be left with a lock held.
     output = _pointer(result)
     try:
         try:
-            threading.Thread(target=run, name="cupool.plan").start()
+            _thread.start_new_thread(run, ())
         except RuntimeError:  # no thread can be had, as when the interpreter is exiting
             run()
-        while not done.wait(_REPORT_EVERY):
+        while not running.acquire(timeout=_REPORT_EVERY):
             answer = progress(shared.best, shared.bound) if progress and shared.best and not shared.stop else None
-            if answer is True or answer is np.True_:  # not just any result, such as that of a write
+            if answer is True or answer is np.True_:  # a callback that only prints may return a count
                 shared.stop = 1
     finally:
         shared.stop = 1

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import cupy
 
-from cupool.plan._streams import Use
+from cupool.plan._streams import StreamRef
 
 if TYPE_CHECKING:
     from cupool.plan._memory import Block
@@ -32,9 +32,9 @@ class _Named(Piece):
         return self.block.owner
 
     def _record_stream(self, pool: object, stream: Any) -> None:
-        for use in Use.named(stream, self.device_id):
+        for ref in StreamRef.named(stream, self.device_id):
             for handover in self.block.handovers:
-                handover.invite(use)
+                handover.add_stream(ref)
 
 
 def device_bytes(block: "Block", offset: int, size: int, holder: object) -> Any:

@@ -13,7 +13,7 @@ from cupool.plan import _c
 from cupool.plan._buffers import Column
 from cupool.plan._errors import BadBufferError
 from cupool.plan._plan import Plan
-from cupool.trace._model import Lifetimes
+from cupool.trace import Lifetimes
 
 PLOT_FORMATS = ("png", "svg", "pdf")
 _MOST_DRAWN = 100_000

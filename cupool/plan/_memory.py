@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from cupool._cupy.interrupts import finalizer
 from cupool.plan._buffers import POOL_ALIGNMENT, Name
 from cupool.plan._errors import BadBufferError, OutgrownError
 from cupool.plan._plan import Blob
-from cupool.plan._streams import Handover, Use, cuda, keep_alive, on_device
+from cupool.plan._streams import Handover, StreamRef, cuda, keep_alive, on_device
 
 Array = Any  # CuPy's or NumPy's
 Shape = int | Iterable[int] | None
@@ -30,21 +31,23 @@ class Source:
         self.host = hasattr(pool, "empty")
         if not (pool is None or self.host or hasattr(pool, "malloc")):
             raise TypeError(f"source must be None, a MemoryPool or cupool.host_pool(), not {pool!r}")
-        self.device = None if self.host else Use.current(device).device
+        self.device = None if self.host else StreamRef.current(device).device
 
-    def use(self) -> Use | None:
+    def current_stream(self) -> StreamRef | None:
         """The current stream. None for memory that no stream can be using, such as pageable memory."""
         if self.host and not (getattr(self.pool, "pinned", False) and "cupy" in sys.modules):
             return None
-        return Use.current()
+        return StreamRef.current()
 
     def begin(self, handover: Handover) -> None:
-        if use := self.use():
-            handover.begin(use)
+        ref = self.current_stream()
+        if ref:
+            handover.begin(ref)
 
     def end(self, handover: Handover) -> None:
-        if use := self.use():
-            handover.end(use)
+        ref = self.current_stream()
+        if ref:
+            handover.end(ref)
 
     def allocate(self, size: int) -> tuple[Any, int]:
         """Something that owns `size` bytes, and their address."""
@@ -57,31 +60,33 @@ class Source:
 
 
 class Block:
-    """One aligned allocation. Before it goes back, the streams in `handovers` that the allocator never saw finish."""
+    """One aligned allocation. Its free first waits for the streams in `handovers`, which the allocator never saw."""
 
-    _home: Use | None = None
+    _allocated_on: StreamRef | None = None
     finalized = False
 
     def __init__(self, source: Source, size: int, alignment: int, handovers: Sequence[Handover]) -> None:
-        self.size, self.device, self.handovers, self._process = size, source.device, handovers, os.getpid()
+        self.size, self.device, self.handovers = size, source.device, handovers
+        self._process = os.getpid()
         padding = 0 if POOL_ALIGNMENT % alignment == 0 or not size else alignment - 1
         self.owner, address = source.allocate(size + padding)
         if address % alignment and size and not padding:
             self.owner = None
             self.owner, address = source.allocate(size + alignment - 1)
         self.address = address + -address % alignment
-        self._home = source.use() if source.host else Use.current(source.device)
-        keep_alive(self, (handovers, self._home))
+        self._allocated_on = source.current_stream() if source.host else StreamRef.current(source.device)
+        keep_alive(self, (handovers, self._allocated_on))
 
+    @finalizer
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if not finalizing():
             self.finalized = True
             self.drain()
 
     def drain(self) -> None:
-        if self._home and os.getpid() == self._process:
+        if self._allocated_on and os.getpid() == self._process:
             for handover in self.handovers:
-                handover.drain(self._home if self.device is not None else None)
+                handover.drain(self._allocated_on if self.device is not None else None)
 
     def view(self, offset: int, size: int, holder: object = None) -> Array:
         """Bytes of the block as an array, which keeps both the block and `holder` alive."""
@@ -101,10 +106,13 @@ def allocate_blobs(source: Source, blobs: Iterable[Blob], *handovers: Handover) 
     except BaseException:
         blocks.clear()  # or the traceback would hold them
         raise
-    # The allocator's last user of these bytes may still be running on the stream that they were allocated on.
-    if blocks and not source.host and not (home := Use.current(source.device)).capturing():
+    if not blocks or source.host:
+        return blocks
+    # Earlier work on these bytes may still be running on the stream that they were allocated on.
+    allocated_on = StreamRef.current(source.device)
+    if not allocated_on.capturing():
         for handover in handovers:
-            handover.also(home)
+            handover.fence(allocated_on)
     return blocks
 
 

@@ -18,7 +18,7 @@ from cupool._util.sizes import format_bytes
 from cupool.plan import _c
 from cupool.plan._buffers import Buffer, Column, Name, Table, to_column, valid_name
 from cupool.plan._errors import BadBufferError
-from cupool.trace._model import MAX_TOTAL_BYTES
+from cupool.trace import MAX_TOTAL_BYTES
 
 Kind = Literal["offsets", "blobs"]
 _FORMAT, _VERSION = "cupool-plan", 1
@@ -110,7 +110,8 @@ class Plan(Mapping[Name, Placement]):
         if faulty.any():
             row = int(faulty.argmax())
             raise BadBufferError(f"buffer {table.names[row]!r} has the {title} {place[row]}: out of range or unaligned")
-        if clash := _c.find_clash(table, size, place):
+        clash = _c.find_clash(table, size, place)
+        if clash:
             first, second = (table.names[row] for row in clash)
             raise BadBufferError(f"buffers {first!r} and {second!r} share memory while both are alive")
 
@@ -139,7 +140,8 @@ class Plan(Mapping[Name, Placement]):
             raise InputError(f"{path}: not a saved plan, which is JSON: {error}") from error
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise InputError(f'{path}: not a saved plan: its "format" is not "{_FORMAT}"')
-        if (version := document.get("version")) != _VERSION:
+        version = document.get("version")
+        if version != _VERSION:
             raise InputError(f"{path}: the plan has format version {version!r}, and this cupool reads {_VERSION}")
         try:
             return cls._from_document(document)

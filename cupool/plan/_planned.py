@@ -10,7 +10,7 @@ from cupool.plan._planned_stats import PlannedStats
 from cupool.plan._search import valid_seconds
 
 if TYPE_CHECKING:
-    from cupool.plan._director import Director
+    from cupool.plan._dispatcher import Dispatcher
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -34,7 +34,7 @@ class PlannedFunction(Protocol[P, R]):
 
 
 class _Lazy:
-    """Makes the director at the first call, so that decorating needs no CuPy. A pickled copy starts afresh."""
+    """Makes the dispatcher at the first call, so that decorating needs no CuPy. A pickled copy starts afresh."""
 
     def __init__(self, arenas: int, time_limit: float) -> None:
         self._options = arenas, time_limit
@@ -43,10 +43,10 @@ class _Lazy:
         return _Lazy, self._options
 
     @functools.cached_property
-    def director(self) -> "Director":
-        from cupool.plan._director import Director
+    def dispatcher(self) -> "Dispatcher":
+        from cupool.plan._dispatcher import Dispatcher
 
-        return Director(*self._options)
+        return Dispatcher(*self._options)
 
 
 @overload
@@ -56,8 +56,9 @@ def planned(*, arenas: int = 1, time_limit: float = 0.5) -> Callable[[Callable[P
 def planned(function: Callable[..., Any] | None = None, /, *, arenas: int = 1, time_limit: float = 0.5) -> Any:
     """Wrap a CuPy function. Its first call is recorded and planned, and later calls take temporaries from an arena.
 
-    Results come from the pool, as does whatever strays from the recording. After several calls in a row have strayed,
-    the next is recorded again. The wrapper has `stats()`, `plans()`, `clear()` and `reset()`.
+    Results come from the pool, as does whatever differs from the recording. After several calls in a row have
+    differed, the next is recorded again. Between calls, the arenas give way to any allocation that runs short.
+    The wrapper has `stats()`, `plans()`, `clear()` and `reset()`.
 
     Args:
         arenas: How many threads or streams get an arena of their own. Further streams take turns with one, and
@@ -75,12 +76,12 @@ def planned(function: Callable[..., Any] | None = None, /, *, arenas: int = 1, t
 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return state.director.call(function, args, kwargs)
+        return state.dispatcher.call(function, args, kwargs)
 
     vars(wrapper).update(
-        stats=lambda: state.director.stats(),
-        plans=lambda: state.director.plans(),
-        clear=lambda: state.director.clear(),
-        reset=lambda: state.director.reset(),
+        stats=lambda: state.dispatcher.stats(),
+        plans=lambda: state.dispatcher.plans(),
+        clear=lambda: state.dispatcher.clear(),
+        reset=lambda: state.dispatcher.reset(),
     )
     return cast("PlannedFunction[..., Any]", wrapper)

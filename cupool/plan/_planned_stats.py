@@ -10,6 +10,6 @@ class PlannedStats:
     hits: int = 0
     """Allocations that an arena served."""
     fallbacks: int = 0
-    """Allocations that strayed from the recording and went to the pool. Results go there too, and are not counted."""
+    """Allocations that differed from the recording and went to the pool. Results go there too, and are not counted."""
     arena_bytes: int = 0
     """Held now."""

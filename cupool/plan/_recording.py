@@ -1,4 +1,4 @@
-"""Noting the allocations of one call. The memory itself comes from the pool. Importing this imports CuPy."""
+"""Recording the allocations of one call. The memory itself comes from the pool. Importing this imports CuPy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ from typing import Any
 
 from cupy import cuda
 
+from cupool._cupy.interrupts import finalizer
 from cupool.plan._buffers import MAX_BUFFERS
 from cupool.plan._device_bytes import Piece
-from cupool.plan._streams import PER_THREAD, Use
+from cupool.plan._streams import PER_THREAD, StreamRef
 
 
 class Interposer:
@@ -18,20 +19,28 @@ class Interposer:
 
     def __init__(self) -> None:
         self.pool_malloc = cuda.get_allocator()
+        self._outer_allocator = cuda.memory._get_thread_local_allocator()
         self.thread: int | None = get_ident()  # None once the call is over
 
     def malloc(self, size: int) -> Any:
         raise NotImplementedError
 
     def finish(self) -> None:
+        """It may be called twice."""
         self.thread = None
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # As `using_allocator` does. But a Ctrl-C at the start or the end of that would leave this allocator in place.
         try:
-            with cuda.using_allocator(self.malloc):
-                return function(*args, **kwargs)
+            cuda.memory._set_thread_local_allocator(self.malloc)
+            return function(*args, **kwargs)
         finally:
-            self.finish()
+            self._leave()
+
+    @finalizer
+    def _leave(self) -> None:
+        cuda.memory._set_thread_local_allocator(self._outer_allocator)
+        self.finish()
 
 
 def interposed() -> bool:
@@ -47,8 +56,8 @@ def captures(stream: Any) -> bool:
 
 
 @dataclass(slots=True)
-class Note:
-    use: Use
+class Allocation:
+    ref: StreamRef
     size: int
     lower: int
     upper: int | None = None  # None if it outlived the call
@@ -62,26 +71,27 @@ class Note:
 class Recording(Interposer):
     def __init__(self) -> None:
         super().__init__()
-        self.notes: list[Note] = []
+        self.allocations: list[Allocation] = []
         self.step = 0
 
     def malloc(self, size: int) -> Any:
         pointer = self.pool_malloc(size)
-        if not size or self.thread != get_ident() or len(self.notes) == MAX_BUFFERS:
+        if not size or self.thread != get_ident() or len(self.allocations) == MAX_BUFFERS:
             return pointer
-        use = Use.current()
-        if captures(use.stream):
+        ref = StreamRef.current()
+        if captures(ref.stream):
             return pointer
-        noted = _Noted(pointer.ptr, size, pointer, pointer.device_id)
-        noted.recording, noted.note = self, Note(use, size, self.step)
-        self.notes.append(noted.note)
+        recorded = _Recorded(pointer.ptr, size, pointer, pointer.device_id)
+        recorded.allocation = Allocation(ref, size, self.step)
+        recorded.recording = self
         self.step += 1
-        return cuda.MemoryPointer(noted, 0)
+        self.allocations.append(recorded.allocation)
+        return cuda.MemoryPointer(recorded, 0)
 
 
-class _Noted(Piece):
-    __slots__ = ("note", "recording")
-    note: Note
+class _Recorded(Piece):
+    __slots__ = ("allocation", "recording")
+    allocation: Allocation
     recording: Recording
 
     def _whole(self) -> Any:
@@ -89,13 +99,15 @@ class _Noted(Piece):
 
     def _record_stream(self, pool: Any, stream: Any) -> None:
         pool.record_stream(self._owner, stream)
-        self.note.confined &= Use.named(stream, self.device_id) == {self.note.use}
+        self.allocation.confined &= StreamRef.named(stream, self.device_id) == {self.allocation.ref}
 
+    @finalizer
     def __del__(self, finalizing: Callable[[], bool] = is_finalizing) -> None:
-        if finalizing() or (recording := self.recording).thread is None:
+        recording = getattr(self, "recording", None)  # a Ctrl-C may have come before it was set
+        if finalizing() or recording is None or recording.thread is None:
             return
-        note = self.note
-        note.upper = recording.step
+        allocation = self.allocation
+        allocation.upper = recording.step
         recording.step += 1
-        same = recording.thread == get_ident() and Use.at_free(note.use.device) == {note.use}
-        note.confined &= same and not captures(note.use.stream)
+        same = recording.thread == get_ident() and StreamRef.at_free(allocation.ref.device) == {allocation.ref}
+        allocation.confined &= same and not captures(allocation.ref.stream)

@@ -15,7 +15,7 @@ from cupool.plan._buffers import POOL_ALIGNMENT, Buffer, Column, Table, valid_al
 from cupool.plan._errors import BadBufferError
 from cupool.plan._plan import Kind, Plan
 from cupool.plan._timeline import Timeline
-from cupool.trace._model import Lifetimes, Trace
+from cupool.trace import Lifetimes, Trace
 
 Buffers = Iterable[Buffer | tuple[Any, ...]] | Timeline | Plan | str | os.PathLike[str]
 
@@ -63,7 +63,7 @@ def _plan(buffers: Buffers, kind: Kind, alignment: int | None, limit: float, pro
 
 def read_table(path: str | os.PathLike[str], alignment: int | None) -> tuple[Lifetimes, Table, list[str]]:
     """The file's rows, the buffers to plan, and warnings."""
-    from cupool.trace._readers._read import read
+    from cupool.trace import read
 
     alignment = None if alignment is None else valid_alignment(alignment)
     rows = read(path)

@@ -41,18 +41,18 @@ class Timeline:
 
     @classmethod
     def record(cls, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> "Timeline":
-        """Run a CuPy function once, and note its allocations. They are named 0, 1, 2 and so on."""
+        """Run a CuPy function once, and record its allocations. They are named 0, 1, 2 and so on."""
         from cupool.plan._recording import Recording
 
         recording = Recording()
         recording.run(function, args, kwargs)
         timeline = cls()
-        for name, note in enumerate(recording.notes):
-            timeline.allocate(name, note.size, POOL_ALIGNMENT)
-            timeline._entries[-1].lower = note.lower
-            if note.upper is not None:
+        for name, allocation in enumerate(recording.allocations):
+            timeline.allocate(name, allocation.size, POOL_ALIGNMENT)
+            timeline._entries[-1].lower = allocation.lower
+            if allocation.upper is not None:
                 timeline.free(name)
-                timeline._entries[-1].upper = note.upper
+                timeline._entries[-1].upper = allocation.upper
         timeline._step = recording.step
         return timeline
 
@@ -104,7 +104,8 @@ class Timeline:
         return Table.from_columns([entry.name for entry in entries], columns, aliases)
 
     def _unused(self, name: Name) -> Name:
-        if (name := valid_name(name)) in self._named:
+        name = valid_name(name)
+        if name in self._named:
             raise BadBufferError(f"the name {name!r} is used twice")
         return name
 

@@ -64,7 +64,8 @@ class Scratch(NamedMemory):
         self._bytes: dict[Name, Array] = {}
         self._ended = False
         for name, array in arrays.items():
-            if (slot := named.get(name)) is None:
+            slot = named.get(name)
+            if slot is None:
                 raise UnknownBufferError(f"the operator has no slot named {name!r}")
             if array.nbytes < slot.size:
                 raise OutgrownError(f"slot {name!r} needs {slot.size:,} bytes, and its array has {array.nbytes:,}")
@@ -176,7 +177,8 @@ class Workspace:
             return _call(operator.run, member.persistent | temporaries, args, kwargs)
 
     def _member(self, operator: Operator) -> _Member:
-        if (member := self._members.get(id(operator))) is None:
+        member = self._members.get(id(operator))
+        if member is None:
             raise UnknownBufferError(f"{operator!r} is not one of the workspace's operators")
         if tuple(operator.slots) != member.slots:
             raise OutgrownError(f"the slots of {operator!r} have changed since the workspace was made")
@@ -186,5 +188,5 @@ class Workspace:
         slots = [slot for slot in member.slots if slot.kind == kind]
         blobs = [Blob(slot.size, slot.alignment) for slot in slots]
         handovers = [pool._handover for pool in list(self._pools._pools)]
-        blocks = allocate_blobs(self._pools._model._source, blobs, *handovers)
+        blocks = allocate_blobs(self._pools._template._source, blobs, *handovers)
         return {slot.name: block.view(0, slot.size) for slot, block in zip(slots, blocks, strict=True)}

@@ -1,12 +1,10 @@
 """Ctrl-C reaches the program, whichever of the pool's clean-up code it lands in."""
 
-import _thread
-import operator
-import sys
 import weakref
 
 import pytest
 from blocks import K, M
+from interrupts import interrupted, interrupted_at_each_step
 
 import cupool
 from cupool._cupy.interrupts import finalizer
@@ -14,42 +12,11 @@ from cupool._cupy.interrupts import finalizer
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 
-def interrupted(step):
-    """Run `step`, which must be written in C, with a Ctrl-C waiting, as if it had come during a driver call."""
-    with pytest.raises(KeyboardInterrupt):
-        list(map(operator.call, [_thread.interrupt_main, step]))
-        for _ in range(100):
-            pass
-
-
-def interrupted_at_each_call(step):
-    """Raise a KeyboardInterrupt in each Python function that `step` runs, in turn. None may be lost."""
-    for nth in range(1, 1000):
-        calls = 0
-
-        def profile(frame, event, _, nth=nth):
-            nonlocal calls
-            calls += event == "call" and frame.f_code is not step.__code__
-            if calls == nth:
-                raise KeyboardInterrupt
-
-        try:
-            sys.setprofile(profile)
-            step()
-            sys.setprofile(None)
-            for _ in range(100):
-                pass
-        except KeyboardInterrupt:
-            continue
-        assert calls < nth, f"the interrupt in call {nth} was lost"
-        return nth
-
-
 def test_during_a_miss_on_an_explicit_stream(cupy, sim):
     pool, blocks = cupool.MemoryPool(), []
     with cupy.cuda.Stream():
         blocks.append(pool.malloc(K))
-        assert interrupted_at_each_call(lambda: blocks.append(pool.malloc(8 * M))) > 1
+        assert interrupted_at_each_step(lambda: blocks.append(pool.malloc(8 * M))) > 1
 
 
 def test_during_a_free_on_another_stream(cupy, sim):

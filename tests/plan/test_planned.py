@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from interrupts import interrupted_at_each_step
 from support import run_python
 
-from cupool.plan import PlannedStats, _replay, planned
+import cupool
+from cupool.plan import PlannedStats, _stream_arena, planned
 
 KiB, MiB = 2**10, 2**20
 
@@ -349,7 +351,7 @@ def test_a_block_freed_into_a_capture_stays_the_graphs(pool, streams, new, copie
         pool.free_all_blocks()
         graph.launch()
     assert values(result) == {2}
-    _replay._in_graphs.clear()  # the arena is kept for good, which would shrink the device for later tests
+    _stream_arena._in_graphs.clear()  # the arena is kept for good, which would shrink the device for later tests
 
 
 def test_a_call_that_fits_only_without_its_arena_still_runs(pool, pipeline, values):
@@ -404,7 +406,7 @@ def test_a_planned_function_pickles_and_needs_no_cupy_until_it_is_called():
         assert pickle.loads(pickle.dumps(step)) is step and "cupy" not in sys.modules
     """)
     state = next(cell.cell_contents for cell in planned(len).__closure__ if cell.cell_contents is not len)
-    assert state.director is not pickle.loads(pickle.dumps(state)).director  # as cloudpickle would copy it
+    assert state.dispatcher is not pickle.loads(pickle.dumps(state)).dispatcher  # as cloudpickle would copy it
 
 
 def test_the_example_runs_with_real_cupy_operations():
@@ -473,3 +475,60 @@ def test_a_first_call_that_fills_a_cache_is_recorded_again(pool, new, copied, re
         result = function(result)
     after = function.stats()
     assert (after.hits - before.hits, after.fallbacks - before.fallbacks, requests(pool) - asked) == (20, 0, 10)
+
+
+@pytest.mark.parametrize("allocator", ["cupool", "another cupool", "cupy"])
+def test_an_idle_arena_gives_way_to_any_allocation(sim, cupy, pipeline, values, allocator):
+    sim.configure(capacity="256MiB")
+    first = cupy.get_default_memory_pool() if allocator == "cupy" else cupool.MemoryPool()
+    second = cupool.MemoryPool() if allocator == "another cupool" else first
+    function = planned(pipeline)
+    with cupy.cuda.using_allocator(first.malloc):
+        function(1, 64 * MiB), function(1, 64 * MiB)
+    assert function.stats().arena_bytes == 128 * MiB
+    with cupy.cuda.using_allocator(second.malloc):
+        cupy.empty(200 * MiB, "u1")
+        assert function.stats().arena_bytes == 0
+        assert values(function(2, 64 * MiB)[:8]) == {2} and function.stats().hits == 6
+
+
+def test_an_arena_stays_while_it_is_in_use_and_while_memory_is_plentiful(pool, pipeline, values):
+    def run_short(_):
+        with pytest.raises(MemoryError):
+            pool.malloc(8 * MiB)
+
+    function = planned(pipeline)
+    function(1), function(1)
+    pool.set_limit(8 * MiB)
+    assert values(function(2, hook=run_short)) == {2}
+    gc.collect()
+    assert (function.stats().arena_bytes, function.stats().fallbacks) == (8 * KiB, 0)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("call", ["recorded", "first replay", "replay"])
+def test_an_interrupted_call_leaves_nothing_behind(pool, cupy, streams, call):
+    def body():
+        first, second = cupy.empty(KiB, "u1"), cupy.empty(KiB, "u1")
+        pool.record_stream(second, streams[1])
+        del first, second
+        cupy.empty(2 * KiB, "u1")
+
+    def prepare():
+        function.reset()
+        assert pool.used_bytes() == 0
+        for _ in range(["recorded", "first replay", "replay"].index(call)):
+            function()
+
+    def check():
+        assert cupy.cuda.get_allocator() == pool.malloc
+        function()
+        before = function.stats()
+        function()
+        assert (function.stats().hits - before.hits, function.stats().fallbacks) == (2, 0)
+        prepare()
+
+    function = planned(body, time_limit=0)
+    with streams[0]:
+        prepare()
+        assert interrupted_at_each_step(function, check) > 50

@@ -1,9 +1,10 @@
 """The planners, against slow and obvious versions of the same questions."""
 
+import _thread
 import itertools
 import random
 import signal
-import threading
+import time
 
 import numpy as np
 import pytest
@@ -171,12 +172,12 @@ def test_progress_is_reported_and_can_stop_an_endless_search(planner):
 
 
 def test_ctrl_c_ends_the_search_thread():
+    before = _thread._count()
     with pytest.raises(KeyboardInterrupt):
         buffers = scattered(0, 5000, 2000, 100, 10**6)
         plan_offsets(buffers, time_limit=float("inf"), progress=lambda *_: signal.raise_signal(signal.SIGINT))
-    for thread in threading.enumerate():
-        if thread.name == "cupool.plan":
-            thread.join()
+    while _thread._count() > before:
+        time.sleep(0.01)
 
 
 def test_sizes_near_the_limit_do_not_overflow():

@@ -1,0 +1,95 @@
+"""The plan and the arena for the allocations that a planned function makes on one stream. Importing this imports CuPy.
+
+The plan only suggests where a block goes. The arena knows which of its bytes are in use, and a block is placed only on
+bytes that are not. So no difference between a call and the recorded one can make two live blocks overlap.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from cupool.plan._buffers import POOL_ALIGNMENT, Table
+from cupool.plan._memory import Block, Source, allocate_blobs
+from cupool.plan._plan import Blob
+from cupool.plan._recording import Allocation, captures
+from cupool.plan._search import search
+from cupool.plan._streams import Handover, StreamRef
+
+# An offset, and the cells [first, end) that the block covers. The arena is cut into cells at every block's edges.
+Place = tuple[int, int, int]
+FROM_POOL: Place = (-1, 0, 0)  # the recorded block was not a temporary, so this one is expected to come from the pool
+BUSY, IDLE = bytearray([1]), bytearray([0])
+_in_graphs: list[Block] = []
+
+
+def _rounded(size: int) -> int:
+    return size + -size % POOL_ALIGNMENT
+
+
+class StreamPlan:
+    """`places` lists, for each rounded size, where the first request of that size goes, then the second, and so on."""
+
+    def __init__(self, allocations: Sequence[Allocation], seconds: float) -> None:
+        self.device = allocations[0].ref.device
+        self.requests = len(allocations)
+        rows = [(each.lower, each.upper, _rounded(each.size), POOL_ALIGNMENT) for each in allocations if each.temporary]
+        table = Table(range(len(rows)), *np.array(rows, np.int64).reshape(-1, 4).T)
+        self.plan = search(table, "offsets", seconds)
+        start = self.plan._place
+        end = start + table.size
+        edges = np.unique(np.concatenate([start, end]))
+        self.cells = len(edges)
+        places = zip(start.tolist(), edges.searchsorted(start).tolist(), edges.searchsorted(end).tolist(), strict=True)
+        self.places: dict[int, list[Place]] = {}
+        for each in allocations:
+            self.places.setdefault(_rounded(each.size), []).append(next(places) if each.temporary else FROM_POOL)
+
+
+def plan_streams(allocations: Sequence[Allocation], seconds: float) -> list[StreamPlan]:
+    """One plan for each stream, in order of first use."""
+    by_stream: dict[StreamRef, list[Allocation]] = {}
+    for allocation in allocations:
+        by_stream.setdefault(allocation.ref, []).append(allocation)
+    deadline = time.monotonic() + seconds
+    return [
+        StreamPlan(own, (deadline - time.monotonic()) / (len(by_stream) - done))
+        for done, own in enumerate(by_stream.values())
+    ]
+
+
+class StreamArena:
+    """The memory of a `StreamPlan`, and which of its cells are in use."""
+
+    def __init__(self, plan: StreamPlan, malloc: Callable[[int], Any]) -> None:
+        self.handover = Handover()
+        source = Source(SimpleNamespace(malloc=malloc))
+        [self.block] = allocate_blobs(source, [Blob(plan.plan.size, 256)], self.handover)
+        self.busy = bytearray(plan.cells)
+        self.deferred_frees: deque[Place] = deque()  # these stay busy until a later call has waited for their fences
+        self.process = os.getpid()
+
+    def begin(self, ref: StreamRef) -> None:
+        fenced = len(self.deferred_frees)
+        self.handover.begin(ref)
+        for _ in range(fenced):
+            _, first, end = self.deferred_frees[0]
+            self.busy[first:end] = IDLE * (end - first)
+            self.deferred_frees.popleft()
+
+    def fence(self, refs: set[StreamRef]) -> bool:
+        """Make the next call wait for these streams. False if one is capturing, so that its block is never free."""
+        if any(ref.reachable() and captures(ref.stream) for ref in refs):
+            # A graph has the address, and may be launched at any time from now on.
+            if self.block not in _in_graphs:
+                _in_graphs.append(self.block)
+            return False
+        for ref in refs:
+            self.handover.fence(ref)
+        if self.block.finalized:  # the garbage collector took the arena just before the temporary that held it
+            self.block.drain()
+        return True

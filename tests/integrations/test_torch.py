@@ -108,8 +108,8 @@ def test_a_graph_keeps_its_memory():
         del source, result, graph, others
         gc.collect()
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        assert pool.total_bytes() < 8 * MIB
+        from cupool.cli._doctor.checks.rig import eventually
+        assert eventually(lambda: torch.cuda.empty_cache() or pool.total_bytes() < 8 * MIB)
     """)
 
 

@@ -7,6 +7,7 @@ holders and the text wait until the message is first read.
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,7 @@ class _Account:
     def __init__(self, pool: "DevicePool", size: int, error: Exception) -> None:
         self._pool = weakref.ref(pool._pool)
         self._device = pool.id
+        self._process = os.getpid()
         self._error = weakref.ref(error)
         self._refusal = Refusal(size, _is_capturing(), pool._pool._predecessors.held_bytes(pool.id))
         self._totals = totals(pool)
@@ -84,7 +86,7 @@ class _Account:
 
     def _write(self) -> list[str]:
         now = dataclasses.replace(self._totals, blocks=self._blocks.described())
-        with contextlib.suppress(Exception):  # as in a forked child, where the pool cannot be asked
+        with contextlib.suppress(Exception):  # the numbers are worth having without the holders
             now = self._with_holders(now)
         return [repr(now), *growth(self._blocks), f"Most likely to help: {advise(now, self._refusal)}"]
 
@@ -102,6 +104,8 @@ class _Account:
         if pool is None:
             return {}
         then = {(block.address, block.size, block.site) for block in self._blocks}
+        if os.getpid() != self._process:  # a forked child cannot ask the pool
+            return self._blocks.sizes()
         now = BlockList(pool.device(self._device))
         return {block.address: block.size for block in now if (block.address, block.size, block.site) in then}
 

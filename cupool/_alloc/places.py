@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import sysconfig
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -27,7 +28,7 @@ def short_file(file: str) -> str:
         return file.rpartition("-packages/")[2]
     with contextlib.suppress(ValueError, OSError):  # it is elsewhere, or the working folder is gone
         return str(PurePath(file).relative_to(Path.cwd()))
-    return file
+    return file.removeprefix(f"{sysconfig.get_path('stdlib')}/")
 
 
 def short_site(site: str) -> str:

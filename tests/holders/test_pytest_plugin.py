@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -179,3 +180,9 @@ def test_a_suite_without_the_marker_imports_nothing(tmp_path):
             assert "pytest_cupool" in sys.modules and not {"cupool", "cupy", "cffi", "numpy"} & set(sys.modules)
     """
     assert run_suite(tmp_path, code) == {"test_it": "passed"}
+
+
+def test_the_package_declares_the_plugin():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert project["project"]["entry-points"]["pytest11"] == {"cupool": "pytest_cupool"}
+    assert "pytest_cupool" in project["tool"]["setuptools"]["py-modules"]

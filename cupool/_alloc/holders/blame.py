@@ -3,13 +3,12 @@
 import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from types import FrameType
 
 from cupool._alloc.holders.deadline import Deadline
 from cupool._alloc.holders.graph import Graph
 from cupool._alloc.holders.memory import Blocks, Layout
 from cupool._alloc.holders.model import Cause, Holder, title
-from cupool._alloc.holders.objects import local_variables
+from cupool._alloc.holders.objects import frame_of, local_variables
 from cupool._alloc.holders.paths import Namer, Pattern
 from cupool._alloc.holders.roots import Rank, Root, frame_place
 from cupool._util.text import printable
@@ -179,7 +178,7 @@ class _Blame:
         shared: dict[Root, int] = defaultdict(int)
         for address in group.reaches:
             for reach in self._candidates[address]:
-                if reach.root.rank <= Rank.INTERPRETER and reach.root.name != group.root.name:
+                if reach.root.rank <= Rank.RUNTIME and reach.root.name != group.root.name:
                     shared[reach.root] += self._blocks.sizes[address]
         roots = [root for root, size in shared.items() if 2 * size >= group.bytes]
         titles = [title(printable(root.name, 200), _unless(root.where, group.root.where), root.cause) for root in roots]
@@ -191,9 +190,10 @@ def _unless(place: str, said_already: str) -> str:
 
 
 def _variable_in(chain: list[object]) -> str:
-    """The variable of a finished function that a chain goes through, if it does."""
-    for frame, value in reversed(list(itertools.pairwise(chain))):
-        if type(frame) is FrameType:
+    """The variable of a finished or suspended function that a chain goes through, if it does."""
+    for parent, value in reversed(list(itertools.pairwise(chain))):
+        frame = frame_of(parent)
+        if frame:
             names = [name for name, held in local_variables(frame) if held is value]
             return f"`{printable(names[0], 60)}` in {frame_place(frame)}" if names else frame_place(frame)
     return ""

@@ -43,7 +43,7 @@ class Holder:
     alike: bool = True
     """Whether all the arrays have that shape and dtype."""
     through: str = ""
-    """For a traceback, the function's variable that has the largest block."""
+    """For a traceback or a generator, the function's variable that has the largest block."""
     also: tuple[str, ...] = ()
     """Other variables that keep at least half of these bytes alive too."""
 

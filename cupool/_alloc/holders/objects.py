@@ -8,12 +8,20 @@ import ctypes
 import inspect
 import itertools
 import sys
-from types import FrameType, GetSetDescriptorType, MemberDescriptorType
+from types import (
+    AsyncGeneratorType,
+    CoroutineType,
+    FrameType,
+    GeneratorType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+)
 from typing import Any, TypeGuard, TypeVar
 
 T = TypeVar("T")
 _MOST_BITS_IN_A_KEY = 64
 _LONGEST_KEY = 40
+_FRAME_ATTRIBUTES = {id(GeneratorType): "gi_frame", id(CoroutineType): "cr_frame", id(AsyncGeneratorType): "ag_frame"}
 
 
 def is_a(thing: object, kind: type[T]) -> TypeGuard[T]:
@@ -54,6 +62,14 @@ def key_text(key: object) -> str:
     if type(key) is int and key.bit_length() <= _MOST_BITS_IN_A_KEY:
         return repr(key)
     return "..."
+
+
+def frame_of(thing: object) -> FrameType | None:
+    """The frame that `thing` is, or that a generator or coroutine is suspended in."""
+    if type(thing) is FrameType:
+        return thing
+    attribute = _FRAME_ATTRIBUTES.get(id(type(thing)))
+    return getattr(thing, attribute) if attribute else None
 
 
 def local_variables(frame: FrameType) -> list[tuple[str, Any]]:

@@ -4,7 +4,7 @@ import functools
 import gc
 import itertools
 from collections import deque
-from types import AsyncGeneratorType, CoroutineType, FrameType, FunctionType, GeneratorType, TracebackType
+from types import FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ _AND_SO_ON = ".<...>"
 _MOST_STEPS = 10
 _MOST_ITEMS_TO_LOOK_THROUGH = 10_000
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset, np.ndarray)
-_FRAME_ATTRIBUTES = ((GeneratorType, "gi_frame"), (CoroutineType, "cr_frame"), (AsyncGeneratorType, "ag_frame"))
 _LRU_CACHE = type(functools.cache(len))
 
 
@@ -94,20 +93,14 @@ class Namer:
     def _read_names(self, parent: Any) -> dict[int, str]:
         if id(parent) in self._attribute_dicts:
             return _steps(".", objects.named_items(parent))
-        if type(parent) is FrameType:
-            return self._names_in_frame(parent)
-        for kind, attribute in _FRAME_ATTRIBUTES:
-            if type(parent) is kind:
-                frame = getattr(parent, attribute)
-                return self._names_in_frame(frame) if frame else {}
+        frame = objects.frame_of(parent)
+        if frame:
+            return _steps(".<locals>.", objects.local_variables(frame))
         if type(parent) is FunctionType:
             return self._names_in_function(parent)
         if is_a(parent, type):
             return self._names_in_class(parent)
         return self._attributes(parent)
-
-    def _names_in_frame(self, frame: FrameType) -> dict[int, str]:
-        return _steps(".<locals>.", objects.local_variables(frame))
 
     def _names_in_function(self, function: FunctionType) -> dict[int, str]:
         names = self._attributes(function)

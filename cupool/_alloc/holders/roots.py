@@ -2,10 +2,10 @@
 
 import enum
 import gc
-import itertools
 import re
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -13,7 +13,6 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from cupool._alloc import call_sites
-from cupool._alloc.holders.deadline import Deadline
 from cupool._alloc.holders.model import SAVED_TRACEBACK, Cause
 from cupool._alloc.holders.objects import is_a, local_variables, named_items, read
 from cupool._alloc.places import ipython_shell, short_file
@@ -21,7 +20,6 @@ from cupool._util.text import printable
 
 SAVED_TRACEBACK_NAMES = ("last_exc", "last_value", "last_traceback")  # in sys
 OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")  # IPython's names for the results that cells have shown
-_OBJECTS_AT_ONCE = 50_000
 _THIS_FOLDER = f"{PurePath(__file__).parent}/"
 
 
@@ -29,7 +27,8 @@ class Rank(enum.IntEnum):
     """Of several roots that keep a block alive, the lowest rank is named as its holder."""
 
     USER = 0
-    INTERPRETER = 1
+    RUNTIME = 1
+    """What Python, IPython or CuPy keeps on the user's behalf."""
     LIBRARY = 2
     STRAY = 3
 
@@ -62,8 +61,9 @@ class Roots:
         yield from self._variables(Rank.USER)
         handled = [sys.exception(), self._error.__context__ if self._error else None]
         for exception in handled:
-            yield Root(exception, "the exception being handled", "", Rank.INTERPRETER, Cause.HANDLED_EXCEPTION)
+            yield Root(exception, "the exception being handled", "", Rank.RUNTIME, Cause.HANDLED_EXCEPTION)
         yield from saved_traceback()
+        yield from _fft_plans()
         if self._shell:
             yield from self._output_history()
 
@@ -71,10 +71,10 @@ class Roots:
         """`%reset out` empties `Out`, but IPython still has the results under names such as `_7`."""
         history = self._shell.history_manager.output_hist
         listed = {id(result) for result in list(history.values())}
-        yield Root(history, "Out", "the notebook", Rank.INTERPRETER, Cause.OUTPUT_HISTORY)
+        yield Root(history, "Out", "the notebook", Rank.RUNTIME, Cause.OUTPUT_HISTORY)
         for name, result in named_items(self._shell.user_ns_hidden):
             if OUTPUT_NAME.fullmatch(name) and id(result) not in listed:
-                yield Root(result, name, "the notebook", Rank.INTERPRETER, Cause.OUTPUT_HISTORY)
+                yield Root(result, name, "the notebook", Rank.RUNTIME, Cause.OUTPUT_HISTORY)
 
     def of_libraries(self) -> Iterator[Root]:
         yield from self._variables(Rank.LIBRARY)
@@ -118,27 +118,24 @@ def saved_traceback() -> Iterator[Root]:
         kept.append(getattr(shell.InteractiveTB, "tb", None))
     for value in kept:
         if value is not None:
-            yield Root(value, SAVED_TRACEBACK, "", Rank.INTERPRETER, Cause.SAVED_TRACEBACK)
+            yield Root(value, SAVED_TRACEBACK, "", Rank.RUNTIME, Cause.SAVED_TRACEBACK)
 
 
-def strays(array_type: type, name: str, deadline: Deadline) -> Iterator[Root]:
-    """The arrays and the FFT plan caches that the garbage collector knows of, whatever holds them."""
-    # An array refers to its class, and the collector finds those that do much faster than Python could.
-    for array in _instances(array_type, gc.get_referrers(*array_type.__subclasses__())):
-        yield Root(array, name, "", Rank.STRAY, Cause.UNNAMED)
-    plan_cache = getattr(sys.modules.get("cupy.fft._cache"), "PlanCache", None)
-    if plan_cache is None or deadline.passed_now():
-        return
-    everything = gc.get_objects()
-    for start in range(0, len(everything), _OBJECTS_AT_ONCE):
-        for cache in _instances(plan_cache, everything[start : start + _OBJECTS_AT_ONCE]):
-            yield Root(cache, "CuPy's FFT plan cache", "", Rank.LIBRARY, Cause.FFT_PLANS)
-        if deadline.passed_now():
-            return
+def _fft_plans() -> Iterator[Root]:
+    """Each thread has a cache that only compiled code can reach, but CuPy gives its list of plans to a finalizer."""
+    clear = getattr(sys.modules.get("cupy.fft._cache"), "_clear_LinkedList", None)
+    for finalizer in list(vars(weakref.finalize)["_registry"].values()):
+        if finalizer.func is clear:
+            yield Root(finalizer.args, "CuPy's FFT plan cache", "", Rank.RUNTIME, Cause.FFT_PLANS)
 
 
-def _instances(kind: type, things: list[Any]) -> Iterator[object]:
-    return itertools.compress(things, map(type.__subclasscheck__.__get__(kind), map(type, things)))
+def strays(array_type: type, name: str) -> Iterator[Root]:
+    """Every array that the garbage collector knows of, whatever holds it.
+
+    It finds them by their class, in one pass that cannot be cut short but is quicker than a collection.
+    """
+    things = gc.get_referrers(*array_type.__subclasses__())
+    return (Root(thing, name, "", Rank.STRAY, Cause.UNNAMED) for thing in things if is_a(thing, array_type))
 
 
 def _frames(error: BaseException | None) -> list[FrameType]:
@@ -152,9 +149,9 @@ def _frames(error: BaseException | None) -> list[FrameType]:
     return list(found)
 
 
-def _outside_the_search(frame: FrameType) -> FrameType:
+def _outside_the_search(frame: FrameType | None) -> FrameType | None:
     """The search's own frames refer to the list of frames. In it, they would form a cycle that outlives the search."""
-    while frame.f_back and frame.f_code.co_filename.startswith(_THIS_FOLDER):
+    while frame is not None and frame.f_code.co_filename.startswith(_THIS_FOLDER):
         frame = frame.f_back
     return frame
 

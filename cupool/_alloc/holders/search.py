@@ -60,8 +60,8 @@ def _search(blocks: Blocks, starts: Roots) -> Holders:
     complete = finished or graph.has_every_block()
     if not graph.has_every_block():
         name = "compiled code or garbage" if finished else "something that the search had no time to name"
-        deadline = Deadline(_STRAY_SECONDS)
-        complete &= graph.explore(roots.strays(blocks.array_type, name, deadline), deadline)
+        strays = roots.strays(blocks.array_type, name)
+        complete &= graph.explore(strays, Deadline(_STRAY_SECONDS))
     deadline = Deadline(_BLAME_SECONDS)
     found = blame(graph, blocks, deadline)
     return Holders(found, complete and not deadline.missed)

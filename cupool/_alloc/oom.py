@@ -92,7 +92,7 @@ class _Account:
 
     def _with_holders(self, now: Snapshot) -> Snapshot:
         sizes = self._still_live()
-        result = search.find(sizes, self._error())
+        result = search.find(sizes, self._error(), explained=self._saved)
         found = self._with_saved_traceback(result.found)
         explained = set(sizes).union(*(holder.addresses for holder in found))
         freed = sum(block.bytes for block in now.blocks if block.address not in explained)

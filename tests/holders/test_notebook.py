@@ -25,7 +25,6 @@ class Cell:
     html: str = ""
     result: str | None = None
     error: str | None = None
-    ok: bool = False
 
     def take(self, message):
         kind, content = message["msg_type"], message["content"]
@@ -51,6 +50,8 @@ def client():
         try:
             client.start_channels()
             client.wait_for_ready(timeout=300)
+            # So that each garbage collection need not walk the modules.
+            client.execute_interactive("import cupy, gc; gc.freeze()", timeout=300)
             yield client
         finally:
             client.stop_channels()
@@ -68,6 +69,7 @@ def run(client):
     run("%reset -f")
     run(START)
     run("%load_ext cupool")
+    run("%xmode Minimal")  # quicker to format
     assert "and 0 B is still live" in run("%cupool release out").text
     return run
 
@@ -100,6 +102,7 @@ def test_a_cells_peak_and_its_lines(run):
 
 @pytest.mark.parametrize("magic", ["", "%%cupool\n"])
 def test_a_failed_cell_keeps_its_arrays_until_the_release(run, magic):
+    run("%xmode Context")  # the default, which reads every frame's variables
     cell = run(f"{magic}work(10)", fails=True)
     assert re.search(r"OutOfMemoryError: .*`scratch` in work \(In\[\d+\]:7\) holds", cell.error, re.DOTALL)
     assert "it keeps 10.00 GiB of GPU memory alive. To free that, run: %cupool release" in cell.text

@@ -28,16 +28,14 @@ class Graph:
         self.roots: list[Root] = []
         self.addresses: dict[int, int] = {}
         """The block under each array or pointer that has been reached."""
+        self.missing = set(blocks.sizes)
+        """The blocks that have yet to be reached."""
         self._blocks = blocks
-        self._missing = set(blocks.sizes)
         self._barriers = barriers
         self._first_parent: dict[int, int] = {}
         self._other_parents: dict[int, list[int]] = defaultdict(list)
         self._leaf_types: set[int] = set()
         self._queue: deque[tuple[int, Iterator[Any]]] = deque()
-
-    def has_every_block(self) -> bool:
-        return not self._missing
 
     def explore(self, roots: Iterable[Root], deadline: Deadline) -> bool:
         """Returns whether it finished in time.
@@ -51,7 +49,7 @@ class Graph:
                 self.roots.append(root)
         while self._queue and not deadline.passed():
             self._take_turn(*self._queue.popleft())
-            if not self._missing:
+            if not self.missing:
                 deadline.allow_last(_SECONDS_FOR_OTHER_HOLDERS)
         self._queue.clear()
         return not deadline.missed
@@ -82,7 +80,7 @@ class Graph:
         address = self._blocks.address_under(thing) if issubclass(kind, self._blocks.types) else None
         if address is not None:
             self.addresses[key] = address
-            self._missing.discard(address)
+            self.missing.discard(address)
         elif issubclass(kind, np.ndarray):  # it does not show its objects to the garbage collector
             if read(thing, np.ndarray, "dtype").kind != "O":
                 return False

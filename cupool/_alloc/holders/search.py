@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 from cupool._alloc.holders import roots
 from cupool._alloc.holders.blame import blame
@@ -21,15 +21,16 @@ _BLAME_SECONDS = 0.4
 _GLANCE_SECONDS = 0.002
 
 
-def find(sizes: Mapping[int, int], error: BaseException | None = None) -> Holders:
+def find(sizes: Mapping[int, int], error: BaseException | None = None, explained: Set[int] = frozenset()) -> Holders:
     """The holders of the blocks in `sizes`, which gives the bytes at each address.
 
     With `error`, the variables of the functions that it came through are named as such, not as its traceback.
+    The search does not go on to the libraries for the sake of the addresses in `explained`.
     """
     if not sizes or not binding.loaded():
         return Holders()
     with _no_collections():
-        return _search(Blocks(sizes), Roots(error))
+        return _search(Blocks(sizes), Roots(error), explained)
 
 
 def in_saved_traceback(sizes: Mapping[int, int]) -> frozenset[int]:
@@ -52,13 +53,14 @@ def _no_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _search(blocks: Blocks, starts: Roots) -> Holders:
+def _search(blocks: Blocks, starts: Roots, explained: Set[int]) -> Holders:
     graph = Graph(blocks, starts.barriers)
+    graph.missing -= explained
     finished = graph.explore(starts.of_the_user(), Deadline(_USER_SECONDS))
-    if not graph.has_every_block():
+    if graph.missing:
         finished &= graph.explore(starts.of_libraries(), Deadline(_LIBRARY_SECONDS))
-    complete = finished or graph.has_every_block()
-    if not graph.has_every_block():
+    complete = finished or not graph.missing
+    if graph.missing:
         name = "compiled code or garbage" if finished else "something that the search had no time to name"
         strays = roots.strays(blocks.array_type, name)
         complete &= graph.explore(strays, Deadline(_STRAY_SECONDS))

@@ -11,6 +11,7 @@ from cupool._alloc.capi import include_path, library_path
 from cupool._alloc.host import HostPool, PinnedMemoryPool, host_pool
 from cupool._alloc.ipc import ipc_memory
 from cupool._alloc.pool import DevicePool, MemoryPool
+from cupool._cupy.scratch import SharedScratch
 from cupool._util.errors import CupoolError, DriverError
 from cupool.integrations._install import install, uninstall
 
@@ -24,6 +25,7 @@ __all__ = [
     "HostPool",
     "MemoryPool",
     "PinnedMemoryPool",
+    "SharedScratch",
     "Stats",
     "host_pool",
     "include_path",

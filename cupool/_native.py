@@ -1,11 +1,17 @@
 """The compiled core, and its statuses as exceptions."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cupool._util.errors import DriverError
+from cupool._util.errors import CupoolError, DriverError
 
-core: Any = importlib.import_module("cupool._core")
+if TYPE_CHECKING:
+    import cupool._core as core
+else:
+    core = importlib.import_module("cupool._core")
+
+__all__ = ["NO_DRIVER_REMEDY", "active_devices", "check", "core", "error_for", "ffi", "lib", "text"]
+
 ffi = core.ffi
 lib = core.lib
 lib.cp_hook_publish()
@@ -27,7 +33,7 @@ def error_for(status: int, message: str) -> Exception:
         return MemoryError(message)
     if status in (lib.CP_BAD_DEVICE, lib.CP_BAD_POINTER):
         return ValueError(message)
-    return DriverError(message)
+    return CupoolError(message) if status == lib.CP_CAPTURING else DriverError(message)
 
 
 def check(status: int) -> None:

@@ -1,11 +1,11 @@
 /* The functions of cupool.h that return a status. */
 #include "../../cupool/include/cupool.h"
-#include "lender.h"
+#include "allocations.h"
 
 static cupool_status publish(cp_status status) {
     switch (status) {
     case CP_OK: return CUPOOL_SUCCESS;
-    case CP_NOT_NOW: return CUPOOL_ERROR_NOT_INSTALLED;
+    case CP_NOT_INSTALLED: return CUPOOL_ERROR_NOT_INSTALLED;
     case CP_NO_MEMORY:
     case CP_NO_HOST_MEMORY: return CUPOOL_ERROR_OUT_OF_MEMORY;
     case CP_BAD_POINTER: return CUPOOL_ERROR_INVALID_POINTER;
@@ -32,7 +32,7 @@ cupool_status cupool_malloc(void **pointer, size_t size, int device, void *strea
     if (!pointer) return publish(cp_fail(CP_BAD_POINTER, "cupool_malloc was given no place for the pointer"));
     uint64_t address = 0;
     cp_status status = check_pool(device);
-    if (!status) status = cp_lend(size, (cp_named_stream){(uintptr_t)stream, device}, &address);
+    if (!status) status = cp_capi_allocate(size, (cp_named_stream){(uintptr_t)stream, device}, &address);
     *pointer = (void *)(uintptr_t)address;
     return publish(status);
 }
@@ -45,12 +45,12 @@ static cp_status check_block(const void *pointer, int device) {
 
 cupool_status cupool_free(void *pointer, int device, void *stream) {
     cp_status status = check_block(pointer, device);
-    return publish(status ? status : cp_take_back((uintptr_t)pointer, &(cp_named_stream){(uintptr_t)stream, device}));
+    return publish(status ? status : cp_capi_free((uintptr_t)pointer, &(cp_named_stream){(uintptr_t)stream, device}));
 }
 
 cupool_status cupool_record_stream(void *pointer, int device, void *stream) {
     cp_status status = check_block(pointer, device);
-    if (!status) status = cp_lender_record((uintptr_t)pointer, (cp_named_stream){(uintptr_t)stream, device});
+    if (!status) status = cp_capi_record((uintptr_t)pointer, (cp_named_stream){(uintptr_t)stream, device});
     return publish(status);
 }
 
@@ -62,7 +62,7 @@ cupool_status cupool_trim(int device) {
 cupool_status cupool_usage(int device, size_t *live_bytes, size_t *held_bytes) {
     cp_counters counters = {0};
     cp_status status = check_pool(device);
-    if (!status) status = cp_lender_counters(device, &counters);
+    if (!status) status = cp_capi_counters(device, &counters);
     if (live_bytes) *live_bytes = counters.live_bytes;
     if (held_bytes) *held_bytes = counters.held_bytes;
     return publish(status);

@@ -3,13 +3,13 @@
 #include "api.h"
 
 void cp_pool_before_reset(cp_pool *pool, int device) {
-    bool pinned = pool->space.backing.kind == CP_PINNED;
+    bool pinned = pool->backing.kind == CP_PINNED;
     if (!(pinned || pool->device == device) || !(cp_active_devices() >> device & 1)) return;
     cp_pool_trim(pool, NULL); /* a reset leaves virtual memory held */
     if (!pinned) {
         cp_pool_expect_reset(pool);
     } else if (!cp_pool_lock(pool)) {
-        pool->lost |= pool->space.backing.held != 0;
+        pool->lost |= pool->backing.held != 0;
         cp_pool_unlock(pool);
     }
 }

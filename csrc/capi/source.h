@@ -1,4 +1,4 @@
-/* The registries that the C interface lends from: the current one, and earlier ones that still have loans out. */
+/* The registries that the C interface allocates from: the current one, and earlier ones that still have blocks out. */
 #ifndef CUPOOL_CAPI_SOURCE_H
 #define CUPOOL_CAPI_SOURCE_H
 #include "api.h"
@@ -6,13 +6,13 @@
 
 typedef struct cp_source {
     cp_registry *registry;
-    size_t holds; /* by loans and running calls */
+    size_t holds; /* by allocations and running calls */
     struct cp_source *next;
 } cp_source;
 
 /* One lock guards the sources and the tables. It is never held during a call into a pool. */
-void cp_lender_lock(void);
-void cp_lender_unlock(void);
+void cp_capi_lock(void);
+void cp_capi_unlock(void);
 
 /* With the lock: holds the current source, if there is one. */
 cp_source *cp_source_hold(void);

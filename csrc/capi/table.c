@@ -9,7 +9,7 @@ static size_t home_of(const cp_table *table, uint64_t address) {
 static size_t after(const cp_table *table, size_t slot) { return (slot + 1) & (table->room - 1); }
 
 /* The entry for `address`, or the empty slot where it belongs. */
-static cp_loan *probe(const cp_table *table, uint64_t address) {
+static cp_allocation *probe(const cp_table *table, uint64_t address) {
     size_t slot = home_of(table, address);
     while (table->slots[slot].address && table->slots[slot].address != address) slot = after(table, slot);
     return &table->slots[slot];
@@ -28,19 +28,19 @@ cp_status cp_table_reserve(cp_table *table) {
     return CP_OK;
 }
 
-void cp_table_add(cp_table *table, cp_loan entry) {
-    cp_loan *slot = probe(table, entry.address);
+void cp_table_add(cp_table *table, cp_allocation entry) {
+    cp_allocation *slot = probe(table, entry.address);
     if (slot->address) table->promised--;
     *slot = entry;
 }
 
-cp_loan *cp_table_find(const cp_table *table, uint64_t address) {
-    cp_loan *slot = table->room ? probe(table, address) : NULL;
+cp_allocation *cp_table_find(const cp_table *table, uint64_t address) {
+    cp_allocation *slot = table->room ? probe(table, address) : NULL;
     return slot && slot->address ? slot : NULL;
 }
 
 /* Later entries of the same run move up, so that no search stops short at the gap. */
-void cp_table_remove(cp_table *table, cp_loan *entry) {
+void cp_table_remove(cp_table *table, cp_allocation *entry) {
     size_t gap = (size_t)(entry - table->slots), mask = table->room - 1;
     for (size_t slot = after(table, gap); table->slots[slot].address; slot = after(table, slot)) {
         if (((slot - home_of(table, table->slots[slot].address)) & mask) < ((slot - gap) & mask)) continue;

@@ -17,20 +17,20 @@ typedef struct {
     cp_named_stream stream;   /* the one it was allocated on */
     cp_named_stream recorded; /* one more that can only be asked at the free; handle 0 for none */
     unsigned pins;            /* the calls that are using the span without the lock */
-} cp_loan;
+} cp_allocation;
 
 /* Open addressing. 2 * promised <= room, where `promised` counts the entries and those about to be added. */
 typedef struct {
-    cp_loan *slots;
+    cp_allocation *slots;
     size_t promised, room;
 } cp_table;
 
 /* Makes sure that one cp_table_add will succeed. If none follows, call cp_table_cancel. */
 cp_status cp_table_reserve(cp_table *table);
 static inline void cp_table_cancel(cp_table *table) { table->promised--; }
-void cp_table_add(cp_table *table, cp_loan entry);
+void cp_table_add(cp_table *table, cp_allocation entry);
 /* The entry stays where it is until the table next changes. */
-cp_loan *cp_table_find(const cp_table *table, uint64_t address);
-void cp_table_remove(cp_table *table, cp_loan *entry);
+cp_allocation *cp_table_find(const cp_table *table, uint64_t address);
+void cp_table_remove(cp_table *table, cp_allocation *entry);
 
 #endif

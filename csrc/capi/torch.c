@@ -1,6 +1,6 @@
 /* PyTorch's pluggable allocator. It never checks for NULL, so a failure has to be thrown. */
 #include "../../cupool/include/cupool.h"
-#include "lender.h"
+#include "allocations.h"
 #include "throw.h"
 
 static void check(cp_status status) {
@@ -9,19 +9,19 @@ static void check(cp_status status) {
 
 void *cupool_torch_alloc(size_t size, int device, void *stream) {
     uint64_t address = 0;
-    if (size) check(cp_lend(size, (cp_named_stream){(uintptr_t)stream, device}, &address));
+    if (size) check(cp_capi_allocate(size, (cp_named_stream){(uintptr_t)stream, device}, &address));
     return (void *)(uintptr_t)address;
 }
 
 /* The stream is the one saved at the allocation. PyTorch lets an external stream be destroyed before its tensors. */
 void cupool_torch_free(void *pointer, size_t size, int device, void *stream) {
     (void)size, (void)device, (void)stream;
-    if (pointer) cp_take_back((uintptr_t)pointer, NULL);
+    if (pointer) cp_capi_free((uintptr_t)pointer, NULL);
 }
 
 /* A tensor may wrap memory from anywhere, and PyTorch's own allocator ignores those too. */
 static void record(void *pointer, cp_named_stream stream) {
-    cp_status status = cp_lender_record((uintptr_t)pointer, stream);
+    cp_status status = cp_capi_record((uintptr_t)pointer, stream);
     if (status != CP_BAD_POINTER) check(status);
 }
 

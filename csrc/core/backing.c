@@ -1,69 +1,56 @@
 #include "backing.h"
 
+#include "devices.h"
+#include "system.h"
+
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define ALIGNMENT 512
-#define MOST_ADDRESSES (CP_MIB << 20) /* in one reservation */
+enum { ATTEMPTS = 3 };
 
-static cp_status make_room(cp_chunks *list) {
-    if (list->count < list->room) return CP_OK;
-    size_t room = CP_MAX(64, 2 * list->room);
-    cp_chunk *items = cp_new(room * sizeof *items);
-    if (!items) return CP_NO_HOST_MEMORY;
-    if (list->count) memcpy(items, list->items, list->count * sizeof *items);
-    free(list->items);
-    *list = (cp_chunks){items, list->count, room};
-    return CP_OK;
+/* A driver call whose time is counted. It gives the driver's own result. */
+#define TIMED(name, ...) (start_timing(backing), stop_timing(backing, cp_cu.name(__VA_ARGS__)))
+#define CU_TIMED(name, ...) cp_driver_status("cu" #name, TIMED(name, __VA_ARGS__))
+
+static void start_timing(cp_backing *backing) { backing->nanoseconds -= cp_clock(); }
+
+static int stop_timing(cp_backing *backing, int result) {
+    backing->nanoseconds += cp_clock();
+    return result;
 }
 
-size_t cp_backing_find(const cp_backing *backing, uint64_t address) {
-    size_t low = 0, high = backing->chunks.count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (backing->chunks.items[middle].address < address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+static uint64_t *held_at(cp_backing *backing, bool on_host) { return on_host ? &backing->host_held : &backing->held; }
+
+static void add_chunk(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
+    chunk->extent.address = address;
+    cp_tree_insert(&backing->chunks, CP_BY_ADDRESS, &chunk->extent);
+    backing->chunk_count++;
 }
 
-static void insert(cp_backing *backing, cp_chunk chunk) {
-    size_t index = cp_backing_find(backing, chunk.address);
-    cp_chunk *place = &backing->chunks.items[index];
-    memmove(place + 1, place, (backing->chunks.count++ - index) * sizeof chunk);
-    *place = chunk;
-}
-
-static void erase(cp_backing *backing, size_t index) {
-    cp_chunk *place = &backing->chunks.items[index];
-    memmove(place, place + 1, (--backing->chunks.count - index) * sizeof *place);
+static void remove_chunk(cp_backing *backing, cp_chunk *chunk) {
+    cp_tree_remove(&backing->chunks, CP_BY_ADDRESS, &chunk->extent);
+    backing->chunk_count--;
 }
 
 /* Choosing */
 
-/* Lists who gets access to each mapping, and tells whether any two devices can be peers. */
-static cp_status find_peers(cp_backing *backing, int device, bool *all_peers) {
-    backing->access[backing->devices++] = (cu_access){CU_LOCATION_DEVICE, device, CU_ACCESS_READ_WRITE};
+/* Lists the devices that can use this one's memory, and tells whether that goes both ways for all of them. */
+static cp_status find_peers(cp_backing *backing, bool *all_peers) {
     *all_peers = true;
-    for (int reader = 0; reader < cp_device_count(); reader++) {
-        for (int owner = 0; owner < cp_device_count(); owner++) {
-            int able;
-            if (reader == owner) continue;
-            CP_TRY(CU(DeviceCanAccessPeer, &able, reader, owner));
-            if (!able) *all_peers = false;
-            if (able && owner == device)
-                backing->access[backing->devices++] = (cu_access){CU_LOCATION_DEVICE, reader, CU_ACCESS_READ_WRITE};
-        }
+    for (int other = 0; other < cp_device_count(); other++) {
+        if (other == backing->device) continue;
+        int reads_us, is_read;
+        CP_TRY(CU(DeviceCanAccessPeer, &reads_us, other, backing->device));
+        CP_TRY(CU(DeviceCanAccessPeer, &is_read, backing->device, other));
+        if (reads_us) backing->peers |= cp_bit(other);
+        if (!reads_us || !is_read) *all_peers = false;
     }
     return CP_OK;
 }
 
 cp_status cp_backing_open(cp_backing *backing, cp_backend kind, int device) {
-    *backing = (cp_backing){.kind = kind, .granule = 2 * CP_MIB, .may_fall_back = kind == CP_AUTO};
+    *backing = (cp_backing){.kind = kind, .device = device, .page = 2 * CP_MIB, .may_fall_back = kind == CP_AUTO};
     if (cp_is_host(kind)) {
         backing->total = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
         return CP_OK;
@@ -75,17 +62,17 @@ cp_status cp_backing_open(cp_backing *backing, cp_backend kind, int device) {
     if (kind == CP_VMM && !info.vmm)
         return cp_fail(CP_DRIVER_ERROR, "device %d has no virtual memory management; use backend='malloc'", device);
     bool all_peers;
-    CP_TRY(find_peers(backing, device, &all_peers));
+    CP_TRY(find_peers(backing, &all_peers));
     /* CuPy's plain copy between devices that are not peers works only on cuMemAlloc memory. */
     backing->kind = kind == CP_VMM || (info.vmm && all_peers) ? CP_VMM : CP_MALLOC;
     if (backing->kind == CP_MALLOC) return CP_OK;
     int rdma;
-    size_t granule;
+    size_t granularity;
     CP_TRY(CU(DeviceGetAttribute, &rdma, CU_ATTRIBUTE_VMM_RDMA, device));
     backing->properties = (cu_properties){
         .type = CU_ALLOCATION_PINNED, .location_type = CU_LOCATION_DEVICE, .device = device, .rdma = rdma != 0};
-    CP_TRY(CU(MemGetAllocationGranularity, &granule, &backing->properties, 0));
-    backing->granule = cp_round_up(backing->granule, granule);
+    CP_TRY(CU(MemGetAllocationGranularity, &granularity, &backing->properties, 0));
+    backing->page = cp_round_up(backing->page, granularity);
     return CP_OK;
 }
 
@@ -100,114 +87,276 @@ bool cp_backing_fall_back(cp_backing *backing) {
     return true;
 }
 
+uint64_t cp_backing_device_free(cp_backing *backing) {
+    size_t available, total;
+    return backing->kind != CP_VMM || TIMED(MemGetInfo, &available, &total) ? UINT64_MAX : available;
+}
+
+static void free_entries(cp_deferred *entry) {
+    for (cp_deferred *next; entry; entry = next) {
+        next = entry->next;
+        free(entry);
+    }
+}
+
 void cp_backing_destroy(cp_backing *backing) {
-    free(backing->chunks.items);
-    free(backing->debris.items);
+    while (backing->chunks) {
+        cp_chunk *chunk = (cp_chunk *)backing->chunks;
+        remove_chunk(backing, chunk);
+        free(chunk);
+    }
+    free_entries(backing->deferred_unmaps);
+    free_entries(backing->spare);
 }
 
 /* Plain chunks */
 
-static cp_status obtain(cp_backend kind, uint64_t size, uint64_t *base) {
+static cp_status obtain(cp_backing *backing, uint64_t size, uint64_t *base) {
     void *memory;
-    if (kind == CP_MANAGED) return CU(MemAllocManaged, base, size, CU_ATTACH_GLOBAL);
-    if (!cp_is_host(kind)) return CU(MemAlloc, base, size);
-    if (kind == CP_PINNED) CP_TRY(CU(MemHostAlloc, &memory, size, CU_HOST_PORTABLE));
-    if (kind == CP_PAGEABLE) memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (backing->kind == CP_MANAGED) return CU_TIMED(MemAllocManaged, base, size, CU_ATTACH_GLOBAL);
+    if (!cp_is_host(backing->kind)) return CU_TIMED(MemAlloc, base, size);
+    if (backing->kind == CP_PINNED)
+        CP_TRY(CU_TIMED(MemHostAlloc, &memory, size, CU_HOST_PORTABLE));
+    else
+        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return cp_fail(CP_NO_MEMORY, "the system has no memory left");
     *base = (uintptr_t)memory;
     return CP_OK;
 }
 
-static cp_status give_back(cp_backend kind, uint64_t base, uint64_t size) {
-    if (kind == CP_PINNED) return CU(MemFreeHost, (void *)(uintptr_t)base);
-    if (kind != CP_PAGEABLE) return CU(MemFree, base);
+static cp_status give_back(cp_backing *backing, uint64_t base, uint64_t size) {
+    if (backing->kind == CP_PINNED) return CU_TIMED(MemFreeHost, (void *)(uintptr_t)base);
+    if (backing->kind != CP_PAGEABLE) return CU_TIMED(MemFree, base);
     return munmap((void *)(uintptr_t)base, size) ? cp_fail(CP_NO_HOST_MEMORY, "munmap failed") : CP_OK;
 }
 
+static cp_status obtain_aligned(cp_backing *backing, uint64_t size, uint64_t *base) {
+    CP_TRY(obtain(backing, size, base));
+    if (*base % CP_ALIGNMENT == 0) return CP_OK;
+    CP_TRY(give_back(backing, *base, size)); /* the driver promises only 256 */
+    return obtain(backing, size + CP_ALIGNMENT, base);
+}
+
 cp_status cp_backing_allocate(cp_backing *backing, uint64_t size, uint64_t *address) {
-    uint64_t base;
-    CP_TRY(make_room(&backing->chunks));
-    CP_TRY(obtain(backing->kind, size, &base));
-    if (base % ALIGNMENT) { /* the driver promises only 256 */
-        CP_TRY(give_back(backing->kind, base, size));
-        CP_TRY(obtain(backing->kind, size + ALIGNMENT, &base));
+    cp_chunk *chunk = cp_new(sizeof *chunk);
+    cp_status status = chunk ? obtain_aligned(backing, size, &chunk->base) : CP_NO_HOST_MEMORY;
+    if (status) {
+        free(chunk);
+        return status;
     }
-    *address = cp_round_up(base, ALIGNMENT);
-    insert(backing, (cp_chunk){.address = *address, .size = size, .base = base});
+    *address = cp_round_up(chunk->base, CP_ALIGNMENT);
+    chunk->extent.size = size;
+    add_chunk(backing, chunk, *address);
     backing->held += size;
     backing->mappings++;
     return CP_OK;
 }
 
-/* Virtual chunks */
+/* Addresses */
 
-cp_status cp_backing_reserve(cp_backing *backing, uint64_t least, uint64_t *address, uint64_t *size) {
-    least = cp_round_up(least, backing->granule);
-    for (uint64_t wish = CP_MIN(16 * backing->total, MOST_ADDRESSES);; wish /= 4) { /* WSL has few addresses */
-        *size = CP_MAX(least, cp_round_up(wish, backing->granule));
-        cp_status status = CU(MemAddressReserve, address, *size, backing->granule, 0, 0);
+cp_status cp_backing_reserve(cp_backing *backing, uint64_t least, uint64_t wish, uint64_t *address, uint64_t *size) {
+    least = cp_round_up(least, backing->page);
+    /* Under RLIMIT_AS the program needs the rest for its host memory. Jetson and WSL refuse large ranges anyway. */
+    for (wish = CP_MIN(wish, cp_addresses_left() / 8);; wish /= 4) {
+        *size = CP_MAX(least, cp_round_up(wish, backing->page));
+        cp_status status = CU_TIMED(MemAddressReserve, address, *size, backing->page, 0, 0);
+        if (!status) backing->reserved += *size;
         if (!status || *size == least) return status;
     }
 }
 
-cp_status cp_backing_unreserve(uint64_t address, uint64_t size) { return CU(MemAddressFree, address, size); }
-
-/* A peer that is refused access does not fail the allocation. */
-static cp_status grant(const cp_backing *backing, uint64_t address, uint64_t size) {
-    if (backing->devices > 1 && !cp_cu.MemSetAccess(address, size, backing->access, backing->devices)) return CP_OK;
-    CP_TRY(CU(MemSetAccess, address, size, backing->access, 1));
-    for (size_t peer = 1; peer < backing->devices; peer++) cp_cu.MemSetAccess(address, size, &backing->access[peer], 1);
+cp_status cp_backing_unreserve(cp_backing *backing, uint64_t address, uint64_t size) {
+    CP_TRY(CU_TIMED(MemAddressFree, address, size));
+    backing->reserved -= size;
     return CP_OK;
 }
 
-cp_status cp_backing_map(cp_backing *backing, uint64_t address, uint64_t size, uint64_t from, bool *spoiled) {
-    *spoiled = false;
-    CP_TRY(make_room(&backing->chunks));
-    CP_TRY(make_room(&backing->debris));
-    size_t index = cp_backing_find(backing, from);
-    uint64_t handle = from ? backing->chunks.items[index].handle : 0;
-    if (!from) {
-        CP_TRY(CU(MemCreate, &handle, size, &backing->properties, 0));
-        backing->held += size;
+/* Mapping */
+
+/* WSL answers NOT_READY while the GPU is busy, and also when memory has run out. */
+static bool worth_retrying(const cp_backing *backing, int result, int attempt) {
+    return result == CU_NOT_READY && attempt < ATTEMPTS && cp_wait_for(cp_bit(backing->device)) == CP_OK;
+}
+
+static cp_status mapping_status(const char *call, int result) {
+    cp_status status = cp_driver_status(call, result);
+    return result == CU_NOT_READY ? CP_NO_MEMORY : status;
+}
+
+static cp_status map(cp_backing *backing, const cp_chunk *chunk, uint64_t address) {
+    int result, attempt = 0;
+    do result = TIMED(MemMap, address, chunk->extent.size, 0, chunk->handle, 0);
+    while (worth_retrying(backing, result, ++attempt));
+    backing->mappings += result == 0;
+    return mapping_status("cuMemMap", result);
+}
+
+static int set_access(cp_backing *backing, const cp_chunk *chunk, uint64_t address, uint64_t devices) {
+    cu_access access[CP_MAX_DEVICES + 1];
+    size_t count = 0;
+    CP_FOR_EACH_DEVICE (device, devices)
+        access[count++] = (cu_access){CU_LOCATION_DEVICE, device, CU_ACCESS_READ_WRITE};
+    /* Libraries that are told that a pointer is host memory read it with the CPU. */
+    if (chunk->on_host) access[count++] = (cu_access){CU_LOCATION_HOST_NODE, backing->host_node, CU_ACCESS_READ_WRITE};
+    int result, attempt = 0;
+    do result = TIMED(MemSetAccess, address, chunk->extent.size, access, count);
+    while (worth_retrying(backing, result, ++attempt));
+    return result;
+}
+
+static void grant_each(cp_backing *backing, const cp_chunk *chunk, uint64_t address, uint64_t peers) {
+    CP_FOR_EACH_DEVICE (peer, peers) {
+        int result = set_access(backing, chunk, address, cp_bit(peer));
+        if (result) backing->refused_peers |= cp_bit(peer);
+        if (result == CU_TOO_MANY_PEERS) backing->peers &= ~cp_bit(peer);
     }
-    cp_chunk debris = {.size = size, .handle = from ? 0 : handle};
-    cp_status status = CU(MemMap, address, size, 0, handle, 0);
-    if (!status) {
-        backing->mappings++;
-        status = grant(backing, address, size);
-        *spoiled = status != CP_OK;
-        debris.address = address;
+}
+
+/* Every peer gets access, because one can start to read a block without any call to the pool. A peer that is refused
+ * does not fail the allocation. A device has room for only eight, so at first the active ones go ahead. */
+static cp_status grant(cp_backing *backing, const cp_chunk *chunk, uint64_t address) {
+    uint64_t own = cp_bit(backing->device), peers = backing->peers;
+    bool together = peers && (backing->proven || __builtin_popcountll(peers) <= 8);
+    if (together && set_access(backing, chunk, address, own | peers) == 0) return CP_OK;
+    CP_TRY(mapping_status("cuMemSetAccess", set_access(backing, chunk, address, own)));
+    uint64_t active = peers ? cp_active_devices() : 0;
+    grant_each(backing, chunk, address, peers & active);
+    grant_each(backing, chunk, address, peers & ~active);
+    return CP_OK;
+}
+
+/* Sets aside the records, so that deferring cannot fail. */
+static cp_status prepare_to_defer(cp_backing *backing, size_t count) {
+    for (cp_deferred **link = &backing->spare; count; link = &(*link)->next, count--) {
+        if (!*link) *link = cp_new(sizeof **link);
+        if (!*link) return CP_NO_HOST_MEMORY;
     }
-    if (!status) {
-        if (from) erase(backing, index);
-        insert(backing, (cp_chunk){.address = address, .size = size, .handle = handle});
-        debris = (cp_chunk){.address = from, .size = size};
-        backing->proven = true;
-    }
-    if (debris.address || debris.handle) backing->debris.items[backing->debris.count++] = debris;
+    return CP_OK;
+}
+
+static void defer(cp_backing *backing, const cp_chunk *chunk, uint64_t address, bool owns_handle) {
+    cp_deferred *entry = backing->spare;
+    backing->spare = entry->next;
+    *entry = (cp_deferred){address, chunk->extent.size, chunk->handle, owns_handle, chunk->on_host, NULL, NULL};
+    *(backing->deferred_unmaps ? &backing->last_deferred->next : &backing->deferred_unmaps) = entry;
+    backing->last_deferred = entry;
+    backing->deferred_count++;
+}
+
+static cp_status create(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
+    cu_properties on_host = {
+        .type = CU_ALLOCATION_PINNED, .location_type = CU_LOCATION_HOST_NODE, .device = backing->host_node};
+    CP_TRY(
+        CU_TIMED(MemCreate, &chunk->handle, chunk->extent.size, chunk->on_host ? &on_host : &backing->properties, 0));
+    *held_at(backing, chunk->on_host) += chunk->extent.size;
+    cp_status status = map(backing, chunk, address);
+    bool mapped = !status;
+    if (mapped) status = grant(backing, chunk, address);
+    if (status) defer(backing, chunk, mapped ? address : 0, true);
     return status;
 }
 
-/* The handle goes first, which is legal while mapped: whichever call fails, the chunk is still whole. */
-cp_status cp_backing_release(cp_backing *backing, size_t index) {
-    cp_chunk *chunk = &backing->chunks.items[index];
-    if (chunk->handle) CP_TRY(CU(MemRelease, chunk->handle));
-    chunk->handle = 0;
-    if (!chunk->base) CP_TRY(CU(MemUnmap, chunk->address, chunk->size));
-    if (chunk->base && !backing->lost) CP_TRY(give_back(backing->kind, chunk->base, chunk->size));
-    backing->held -= chunk->size;
-    erase(backing, index);
+cp_status cp_backing_create(cp_backing *backing, uint64_t address, uint64_t size, bool on_host) {
+    CP_TRY(prepare_to_defer(backing, 1));
+    cp_chunk *chunk = cp_new(sizeof *chunk);
+    if (!chunk) return CP_NO_HOST_MEMORY;
+    chunk->extent.size = size;
+    chunk->on_host = on_host;
+    cp_status status = create(backing, chunk, address);
+    if (status) {
+        free(chunk);
+        return status;
+    }
+    add_chunk(backing, chunk, address);
+    backing->proven = true;
     return CP_OK;
 }
 
-cp_status cp_backing_clear_debris(cp_backing *backing) {
-    for (; backing->debris.count; backing->debris.count--) {
-        cp_chunk *debris = &backing->debris.items[backing->debris.count - 1];
-        if (debris->address) CP_TRY(CU(MemUnmap, debris->address, debris->size));
-        debris->address = 0;
-        if (!debris->handle) continue;
-        CP_TRY(CU(MemRelease, debris->handle));
-        backing->held -= debris->size;
+static void leave_old_place(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
+    defer(backing, chunk, chunk->extent.address, false);
+    remove_chunk(backing, chunk);
+    add_chunk(backing, chunk, address);
+}
+
+cp_status cp_backing_move(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
+    CP_TRY(prepare_to_defer(backing, 1));
+    CP_TRY(map(backing, chunk, address));
+    cp_status status = grant(backing, chunk, address);
+    if (status)
+        defer(backing, chunk, address, false);
+    else
+        leave_old_place(backing, chunk, address);
+    return status;
+}
+
+/* Swapping. The addresses have no memory for a moment, so the way back is tried more than once. */
+
+static void unmap_firmly(cp_backing *backing, uint64_t address, uint64_t size) {
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++)
+        if (TIMED(MemUnmap, address, size) == 0) return;
+}
+
+static cp_status attach(cp_backing *backing, const cp_chunk *chunk, uint64_t address) {
+    CP_TRY(map(backing, chunk, address));
+    cp_status status = grant(backing, chunk, address);
+    if (status) unmap_firmly(backing, address, chunk->extent.size);
+    return status;
+}
+
+static cp_status swap_mappings(cp_backing *backing, const cp_chunk *old, const cp_chunk *pieces, uint64_t offset) {
+    CP_TRY(CU_TIMED(MemUnmap, old->extent.address, old->extent.size));
+    for (const cp_chunk *piece = pieces; piece; piece = piece->next) {
+        cp_status status = attach(backing, piece, piece->extent.address + offset);
+        if (!status) continue;
+        for (const cp_chunk *done = pieces; done != piece; done = done->next)
+            unmap_firmly(backing, done->extent.address + offset, done->extent.size);
+        for (int attempt = 0; attempt < ATTEMPTS; attempt++)
+            if (attach(backing, old, old->extent.address) == CP_OK) return status;
+        return cp_fail(CP_DRIVER_ERROR, "the driver keeps refusing to map memory, so the arrays at %#llx are lost",
+                       (unsigned long long)old->extent.address);
     }
+    return CP_OK;
+}
+
+cp_status cp_backing_swap(cp_backing *backing, cp_chunk *old, cp_chunk *pieces, uint64_t offset) {
+    size_t count = 1;
+    for (const cp_chunk *piece = pieces; piece; piece = piece->next) count++;
+    CP_TRY(prepare_to_defer(backing, count));
+    CP_TRY(swap_mappings(backing, old, pieces, offset));
+    defer(backing, old, 0, true);
+    remove_chunk(backing, old);
+    free(old);
+    for (cp_chunk *piece = pieces; piece; piece = piece->next)
+        leave_old_place(backing, piece, piece->extent.address + offset);
+    return CP_OK;
+}
+
+/* Releasing */
+
+/* The handle goes first, which is legal while mapped: whichever call fails, the chunk is still whole. */
+cp_status cp_backing_release(cp_backing *backing, cp_chunk *chunk) {
+    if (chunk->handle) CP_TRY(CU_TIMED(MemRelease, chunk->handle));
+    chunk->handle = 0;
+    if (!chunk->base) CP_TRY(CU_TIMED(MemUnmap, chunk->extent.address, chunk->extent.size));
+    if (chunk->base && !backing->lost) CP_TRY(give_back(backing, chunk->base, chunk->extent.size));
+    *held_at(backing, chunk->on_host) -= chunk->extent.size;
+    remove_chunk(backing, chunk);
+    free(chunk);
+    return CP_OK;
+}
+
+cp_status cp_backing_undo(cp_backing *backing, cp_deferred *previous, cp_span **stale) {
+    cp_deferred **link = previous ? &previous->next : &backing->deferred_unmaps, *entry = *link;
+    if (entry->address) CP_TRY(CU_TIMED(MemUnmap, entry->address, entry->size));
+    entry->address = 0;
+    if (entry->owns_handle) {
+        CP_TRY(CU_TIMED(MemRelease, entry->handle));
+        *held_at(backing, entry->on_host) -= entry->size;
+    }
+    *stale = entry->stale;
+    *link = entry->next;
+    if (backing->last_deferred == entry) backing->last_deferred = previous;
+    backing->deferred_count--;
+    free(entry);
     return CP_OK;
 }

@@ -50,8 +50,9 @@ void *cp_new(size_t size) {
     return NULL;
 }
 
-uint32_t cp_thread(void) {
+cp_thread_info *cp_this_thread(void) {
     static atomic_uint count;
-    static _Thread_local uint32_t serial;
-    return serial ? serial : (serial = ++count);
+    static _Thread_local cp_thread_info thread;
+    if (!thread.serial) thread.serial = ++count;
+    return &thread;
 }

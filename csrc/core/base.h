@@ -15,6 +15,15 @@
         if (failure_) return failure_;                                                                                 \
     } while (0)
 
+#define CP_FOR_EACH_DEVICE(device, devices)                                                                            \
+    for (int device = 0; device < CP_MAX_DEVICES && (devices) >> device; device++)                                     \
+        if ((devices) >> device & 1)
+
+enum { CP_MAX_DEVICES = 64, CP_UNKNOWN_DEVICE = -2 };
+
+static inline uint64_t cp_bit(int device) { return (uint64_t)1 << device; }
+/* a - b, or 0 if b is larger. */
+static inline uint64_t cp_excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 static inline uint64_t cp_round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) / unit * unit; }
 static inline uint64_t cp_round_down(uint64_t n, uint64_t unit) { return n / unit * unit; }
 
@@ -30,7 +39,12 @@ void *cp_new(size_t size);
 extern unsigned cp_generation;
 cp_status cp_fail_forked(void);
 
-/* Never 0, and unlike a pthread_t never reused. */
-uint32_t cp_thread(void);
+/* What is known of the calling thread. */
+typedef struct {
+    uint32_t serial;  /* never 0, and unlike a pthread_t never reused */
+    uint64_t devices; /* one bit for each device that it has allocated on */
+} cp_thread_info;
+cp_thread_info *cp_this_thread(void);
+static inline uint32_t cp_thread(void) { return cp_this_thread()->serial; }
 
 #endif

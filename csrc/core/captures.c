@@ -27,7 +27,7 @@ cp_status cp_capture_begin(uintptr_t stream, int device) {
     cp_capture *capture = cp_new(sizeof *capture);
     if (!capture) return CP_NO_HOST_MEMORY;
     pthread_rwlock_wrlock(&gate);
-    *capture = (cp_capture){stream, device, cp_thread(), captures};
+    *capture = (cp_capture){.stream = stream, .device = device, .thread = cp_thread(), .next = captures};
     captures = capture;
     cp_open_captures++;
     pthread_rwlock_unlock(&gate);
@@ -48,6 +48,23 @@ void cp_capture_end(uintptr_t stream) {
     free(capture);
 }
 
+void cp_capture_share(uintptr_t stream, uint64_t group) {
+    pthread_rwlock_wrlock(&gate);
+    for (cp_capture *capture = captures; capture; capture = capture->next)
+        if (is_on(capture, stream)) capture->group = group;
+    pthread_rwlock_unlock(&gate);
+}
+
+uint64_t cp_capture_group(uintptr_t stream) {
+    uint64_t group = 0;
+    for (const cp_capture *capture = cp_captures_hold(); capture; capture = capture->next)
+        if (is_on(capture, stream)) group = capture->group;
+    cp_captures_let_go();
+    return group;
+}
+
+bool cp_capture_is_open(void) { return cp_open_captures != 0; }
+
 bool cp_stream_is_plain(uintptr_t stream) {
     for (const cp_capture *capture = captures; capture; capture = capture->next)
         if (stream == CU_STREAM_LEGACY_HANDLE || is_on(capture, stream)) return false;
@@ -55,26 +72,12 @@ bool cp_stream_is_plain(uintptr_t stream) {
     return !cp_cu.StreamIsCapturing(stream, &capturing) && !capturing;
 }
 
-static cp_status look_for_captures(void) {
+cp_status cp_check_no_capture(void) {
+    if (captures) return CP_CAPTURING;
     for (uintptr_t stream = CU_STREAM_LEGACY_HANDLE; stream <= CU_STREAM_PER_THREAD_HANDLE; stream++) {
         int capturing = 0, result = cp_cu.StreamIsCapturing(stream, &capturing);
-        if (capturing || result == CU_CAPTURE_IMPLICIT) return CP_NOT_NOW;
+        if (capturing || result == CU_CAPTURE_IMPLICIT) return CP_CAPTURING;
         CP_TRY(cp_driver_status("cuStreamIsCapturing", result));
     }
     return CP_OK;
-}
-
-cp_status cp_wait_for_devices(void) {
-    if (!cp_device_count()) return CP_OK;
-    uint64_t devices = 0;
-    cp_status status = cp_captures_hold() ? CP_NOT_NOW : cp_find_active_devices(&devices);
-    for (; devices && !status; devices &= devices - 1) {
-        cp_scope scope;
-        status = cp_enter(&scope, __builtin_ctzll(devices));
-        if (!status) status = look_for_captures();
-        if (!status) status = cp_driver_status("cuCtxSynchronize", cp_cu.CtxSynchronize());
-        cp_leave(&scope);
-    }
-    cp_captures_let_go();
-    return status;
 }

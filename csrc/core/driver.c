@@ -3,8 +3,16 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <string.h>
+#include <time.h>
+
+static uint64_t monotonic_clock(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
 
 cp_driver_table cp_cu;
+uint64_t (*cp_clock)(void) = monotonic_clock;
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool found;
 static atomic_int device_count;
@@ -47,7 +55,11 @@ static cp_status load(void) {
         if (!function) function = (void *)unsupported;
         memcpy((char *)&cp_cu + entries[i].offset, &function, sizeof function);
     }
-    if ((capture_info_v3 = dlsym(library, "cuStreamGetCaptureInfo_v3"))) cp_cu.StreamGetCaptureInfo = capture_info;
+    capture_info_v3 = dlsym(library, "cuStreamGetCaptureInfo_v3");
+    if (capture_info_v3) cp_cu.StreamGetCaptureInfo = capture_info;
+    /* The simulator's calls take simulated time. */
+    uint64_t (*simulated_clock)(void) = dlsym(library, "cusim_clock");
+    if (simulated_clock) cp_clock = simulated_clock;
     int version = 0, result = cp_cu.DriverGetVersion(&version);
     if (result ? result == CU_UNSUPPORTED : version < 12000)
         return cp_fail(CP_NO_DRIVER, "the CUDA driver is older than CUDA 12");
@@ -57,7 +69,7 @@ static cp_status load(void) {
 
 static cp_status start(void) {
     int count = 0, result = cp_cu.Init(0);
-    if (result == 3 && cp_generation) return cp_fail_forked(); /* another library started CUDA in the parent */
+    if (result == CU_NOT_INITIALIZED && cp_generation) return cp_fail_forked(); /* the parent had started CUDA */
     if (!result) result = cp_cu.DeviceGetCount(&count);
     if (result) return cp_fail(CP_NO_DRIVER, "the CUDA driver did not start: %s (%d)", error_name(result), result);
     if (!count) return cp_fail(CP_NO_DRIVER, "the CUDA driver sees no device");
@@ -148,10 +160,12 @@ cp_status cp_context_check(int device, uint64_t id) {
     uint64_t now;
     int result = cp_cu.CtxGetId(contexts[device], &now);
     if (result == CU_UNSUPPORTED) return CP_OK;
-    bool destroyed = result == 201 || result == 709; /* INVALID_CONTEXT, CONTEXT_IS_DESTROYED */
+    bool destroyed = result == CU_INVALID_CONTEXT || result == CU_CONTEXT_DESTROYED;
     if (result && !destroyed) return cp_driver_status("cuCtxGetId", result);
     return destroyed || now != id ? CP_CONTEXT_LOST : CP_OK;
 }
+
+void *cp_primary_context(int device) { return atomic_load_explicit(&contexts[device], memory_order_relaxed); }
 
 cp_status cp_enter(cp_scope *scope, int device) {
     *scope = (cp_scope){.mode = CU_CAPTURE_MODE_RELAXED};

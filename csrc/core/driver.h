@@ -3,25 +3,28 @@
 #define CUPOOL_DRIVER_H
 #include "base.h"
 
-enum { CP_MAX_DEVICES = 64, CP_UNKNOWN_DEVICE = -2 };
-
 enum {
     CU_OUT_OF_MEMORY = 2,
+    CU_NOT_INITIALIZED = 3,
+    CU_INVALID_CONTEXT = 201,
     CU_NOT_READY = 600,
+    CU_CONTEXT_DESTROYED = 709,
+    CU_TOO_MANY_PEERS = 711,
     CU_UNSUPPORTED = 801,
     CU_CAPTURE_IMPLICIT = 906,
     CU_STREAM_LEGACY_HANDLE = 1,
     CU_STREAM_PER_THREAD_HANDLE = 2,
-    CU_STREAM_NON_BLOCKING_FLAG = 1,
     CU_CAPTURE_ACTIVE = 1,
     CU_CAPTURE_MODE_RELAXED = 2,
     CU_ATTRIBUTE_VMM = 102,
     CU_ATTRIBUTE_VMM_RDMA = 110,
+    CU_ATTRIBUTE_HOST_NODE = 134,
     CU_EVENT_NO_TIMING = 2,
     CU_ATTACH_GLOBAL = 1,
     CU_HOST_PORTABLE = 1,
     CU_ALLOCATION_PINNED = 1,
     CU_LOCATION_DEVICE = 1,
+    CU_LOCATION_HOST_NODE = 3,
     CU_ACCESS_READ_WRITE = 3,
     CU_USER_OBJECT_NO_SYNC = 1,
     CU_USER_OBJECT_MOVE = 1,
@@ -56,6 +59,8 @@ typedef struct {
     X(CtxGetId, , (void *, uint64_t *))                                                                                \
     X(CtxPushCurrent, _v2, (void *))                                                                                   \
     X(CtxPopCurrent, _v2, (void **))                                                                                   \
+    X(CtxSetCurrent, , (void *))                                                                                       \
+    X(CtxRecordEvent, , (void *, void *))                                                                              \
     X(CtxSynchronize, , (void))                                                                                        \
     X(MemGetInfo, _v2, (size_t *, size_t *))                                                                           \
     X(MemAlloc, _v2, (uint64_t *, size_t))                                                                             \
@@ -71,9 +76,10 @@ typedef struct {
     X(MemMap, , (uint64_t, size_t, size_t, uint64_t, uint64_t))                                                        \
     X(MemUnmap, , (uint64_t, size_t))                                                                                  \
     X(MemSetAccess, , (uint64_t, size_t, const cu_access *, size_t))                                                   \
+    X(MemcpyHtoD, _v2, (uint64_t, const void *, size_t))                                                               \
+    X(MemcpyDtoH, _v2, (void *, uint64_t, size_t))                                                                     \
+    X(MemcpyDtoD, _v2, (uint64_t, uint64_t, size_t))                                                                   \
     X(StreamGetId, , (uintptr_t, uint64_t *))                                                                          \
-    X(StreamGetFlags, , (uintptr_t, unsigned *))                                                                       \
-    X(StreamQuery, , (uintptr_t))                                                                                      \
     X(StreamWaitEvent, , (uintptr_t, void *, unsigned))                                                                \
     X(StreamIsCapturing, , (uintptr_t, int *))                                                                         \
     X(StreamGetCaptureInfo, _v2, (uintptr_t, int *, uint64_t *, void **, const void **, size_t *))                     \
@@ -99,6 +105,9 @@ extern cp_driver_table cp_cu;
 #define CU(name, ...) cp_driver_status("cu" #name, cp_cu.name(__VA_ARGS__))
 cp_status cp_driver_status(const char *call, int result);
 
+/* Nanoseconds, for timing the driver's calls. */
+extern uint64_t (*cp_clock)(void);
+
 /* 0 until the driver has started. */
 int cp_device_count(void);
 /* As cp_active_devices, for a caller that cannot do with a partial answer. */
@@ -106,6 +115,8 @@ cp_status cp_find_active_devices(uint64_t *devices);
 /* Retains the device's primary context for the life of the process, and gives the number that a reset changes. */
 cp_status cp_context_open(int device, uint64_t *id);
 cp_status cp_context_check(int device, uint64_t id);
+/* The device's primary context, or NULL if cupool has not retained it. */
+void *cp_primary_context(int device);
 
 /* Within a scope the device's context is current and the thread is in relaxed capture mode. Device -1 changes
  * nothing. Leave a scope whether or not entering it succeeded. */

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 enum { SMALL_SLAB = 16384, MANY_SPANS = 16384 };
-_Static_assert(sizeof(cp_span) == 64, "a span fills one cache line");
 
 /* Records */
 
@@ -27,25 +26,25 @@ bool cp_heap_refill(cp_heap *heap, size_t records) {
         slab->next = heap->slabs; /* the first record chains the slabs */
         heap->slabs = slab;
         heap->records += count;
-        while (--count) cp_heap_return(heap, &slab[count]);
+        while (--count) cp_heap_drop_record(heap, &slab[count]);
     }
     return true;
 }
 
-void *cp_heap_borrow(cp_heap *heap) {
+void *cp_heap_new_record(cp_heap *heap) {
     cp_span *record = heap->spare;
     heap->spare = record->next;
     heap->spares--;
     return record;
 }
 
-void cp_heap_return(cp_heap *heap, void *record) {
+void cp_heap_drop_record(cp_heap *heap, void *record) {
     ((cp_span *)record)->next = heap->spare;
     heap->spare = record;
     heap->spares++;
 }
 
-/* Shelves */
+/* Free lists */
 
 /* Sizes of up to 64 units have a class each; above that, each power of two has 32. */
 static inline unsigned class_of(uint64_t size) {
@@ -55,66 +54,33 @@ static inline unsigned class_of(uint64_t size) {
     return CP_MIN(shift * CP_COLUMNS + (unsigned)(units >> shift), CP_ROWS * CP_COLUMNS - 1);
 }
 
-static inline bool before(const cp_span *span, uint64_t size, uint64_t address) {
-    return span->size < size || (span->size == size && span->address < address);
-}
-
-static inline uint64_t priority(const cp_span *span) {
-    uint64_t bits = (uintptr_t)span * 0x9E3779B97F4A7C15u;
-    return (bits ^ bits >> 32) * 0x9E3779B97F4A7C15u;
-}
-
-static inline void shelve(cp_span *span) {
-    struct cp_index *index = &span->shelf->zones[span->zone];
-    unsigned bin = class_of(span->size);
-    cp_span **link = &index->classes[bin], **left = &span->left, **right = &span->right;
-    while (*link && priority(*link) > priority(span))
-        link = before(*link, span->size, span->address) ? &(*link)->right : &(*link)->left;
-    for (cp_span *node = *link; node;) {
-        if (before(node, span->size, span->address)) {
-            *left = node;
-            node = *(left = &node->right);
-        } else {
-            *right = node;
-            node = *(right = &node->left);
-        }
-    }
-    *left = *right = NULL;
-    *link = span;
+static inline void enlist(cp_span *range) {
+    struct cp_index *index = &range->list->zones[range->zone];
+    unsigned bin = class_of(range->size);
+    cp_tree_insert(&index->classes[bin], CP_BY_SIZE, range);
     index->rows |= 1u << bin / CP_COLUMNS;
     index->columns[bin / CP_COLUMNS] |= 1u << bin % CP_COLUMNS;
-    span->shelf->count++;
+    range->list->bytes += range->size;
 }
 
-static inline void unshelve(cp_span *span) {
-    struct cp_index *index = &span->shelf->zones[span->zone];
-    unsigned bin = class_of(span->size);
-    cp_span **link = &index->classes[bin], *left = span->left, *right = span->right;
-    while (*link != span) link = before(*link, span->size, span->address) ? &(*link)->right : &(*link)->left;
-    while (left && right) {
-        if (priority(left) > priority(right)) {
-            *link = left;
-            left = *(link = &left->right);
-        } else {
-            *link = right;
-            right = *(link = &right->left);
-        }
-    }
-    *link = left ? left : right;
-    if (!index->classes[bin] && !(index->columns[bin / CP_COLUMNS] &= ~(1u << bin % CP_COLUMNS)))
-        index->rows &= ~(1u << bin / CP_COLUMNS);
-    span->shelf->count--;
+static inline void delist(cp_span *range) {
+    struct cp_index *index = &range->list->zones[range->zone];
+    unsigned bin = class_of(range->size), row = bin / CP_COLUMNS;
+    cp_tree_remove(&index->classes[bin], CP_BY_SIZE, range);
+    range->list->bytes -= range->size;
+    if (index->classes[bin]) return;
+    index->columns[row] &= ~(1u << bin % CP_COLUMNS);
+    if (!index->columns[row]) index->rows &= ~(1u << row);
 }
 
-cp_span *cp_shelf_find(const cp_shelf *shelf, int zone, uint64_t size, uint64_t address) {
-    const struct cp_index *index = &shelf->zones[zone];
+cp_span *cp_list_find(const cp_free_list *list, int zone, uint64_t size, uint64_t address) {
+    const struct cp_index *index = &list->zones[zone];
     unsigned bin = class_of(size), row = bin / CP_COLUMNS;
     if (!(index->rows >> row)) return NULL;
-    cp_span *best = NULL;
-    if (index->columns[row] >> bin % CP_COLUMNS & 1)
-        for (cp_span *node = index->classes[bin]; node;)
-            node = before(node, size, address) ? node->right : (best = node)->left;
-    if (best) return best;
+    if (index->columns[row] >> bin % CP_COLUMNS & 1) {
+        cp_span *best = cp_tree_find(index->classes[bin], CP_BY_SIZE, size, address, false);
+        if (best) return best;
+    }
     uint32_t columns = index->columns[row] & (~1u << bin % CP_COLUMNS);
     if (!columns) {
         uint32_t rows = index->rows & (~1u << row);
@@ -122,25 +88,36 @@ cp_span *cp_shelf_find(const cp_shelf *shelf, int zone, uint64_t size, uint64_t 
         row = (unsigned)__builtin_ctz(rows);
         columns = index->columns[row];
     }
-    best = index->classes[row * CP_COLUMNS + (unsigned)__builtin_ctz(columns)];
+    cp_span *best = index->classes[row * CP_COLUMNS + (unsigned)__builtin_ctz(columns)];
     while (best->left) best = best->left;
     return best;
+}
+
+cp_span *cp_list_find_before(const cp_free_list *list, int zone, uint64_t size, uint64_t address) {
+    const struct cp_index *index = &list->zones[zone];
+    for (int bin = (int)class_of(size); bin >= 0 && index->rows; bin--) {
+        if (!index->columns[bin / CP_COLUMNS]) bin -= bin % CP_COLUMNS; /* skips an empty row */
+        cp_span *best = cp_tree_find(index->classes[bin], CP_BY_SIZE, size, address, true);
+        if (best) return best;
+    }
+    return NULL;
 }
 
 /* The ring */
 
 static inline cp_span *insert_after(cp_heap *heap, cp_span *previous, cp_span fields) {
-    cp_span *span = cp_heap_borrow(heap);
+    cp_span *span = cp_heap_new_record(heap);
     *span = fields;
     span->previous = previous;
     span->next = previous->next;
-    return previous->next = span->next->previous = span;
+    previous->next = span->next->previous = span;
+    return span;
 }
 
 static inline void unlink_span(cp_heap *heap, cp_span *span) {
     span->previous->next = span->next;
     span->next->previous = span->previous;
-    cp_heap_return(heap, span);
+    cp_heap_drop_record(heap, span);
 }
 
 /* Cuts `span` down to `size`, and returns the rest. */
@@ -148,73 +125,77 @@ static inline cp_span *split(cp_heap *heap, cp_span *span, uint64_t size) {
     cp_span *rest = insert_after(heap, span, *span);
     rest->address += size;
     rest->size -= size;
+    rest->seam = false;
     span->size = size;
     return rest;
 }
 
-cp_span *cp_heap_add(cp_heap *heap, uint64_t address, uint64_t size, int zone, cp_shelf *shelf) {
-    cp_span fields = {.address = address, .size = size, .state = CP_EDGE, .zone = zone};
-    cp_span *span = insert_after(heap, insert_after(heap, heap->ring.previous, fields), fields);
-    return cp_heap_put(heap, span, shelf, 0);
+cp_span *cp_heap_add(cp_heap *heap, uint64_t address, uint64_t size, int zone, cp_free_list *list) {
+    cp_span fields = {.address = address, .size = size, .state = CP_EDGE, .zone = zone, .home_zone = zone};
+    cp_span *edge = insert_after(heap, heap->ring.previous, fields);
+    return cp_heap_put(heap, insert_after(heap, edge, fields), list, 0);
 }
 
 void cp_heap_remove(cp_heap *heap, cp_span *span) {
-    unshelve(span);
     unlink_span(heap, span->previous);
     unlink_span(heap, span);
 }
 
 cp_span *cp_heap_take(cp_heap *heap, cp_span *span, uint64_t address, uint64_t size) {
     while (cp_end(span) <= address) span = span->next;
-    unshelve(span);
+    delist(span);
     if (span->address < address) {
         span = split(heap, span, address - span->address);
-        shelve(span->previous);
+        enlist(span->previous);
     }
+    if (span->size > size) enlist(split(heap, span, size));
     while (span->size < size) {
         cp_span *next = span->next;
-        unshelve(next);
+        delist(next);
+        if (span->size + next->size > size) enlist(split(heap, next, size - span->size));
         span->size += next->size;
-        span->shelf = next->shelf; /* what is left over goes back where the last range came from */
-        span->stamp = next->stamp;
+        span->freed_at = CP_MAX((uint64_t)span->freed_at, (uint64_t)next->freed_at);
         unlink_span(heap, next);
     }
-    if (span->size > size) shelve(split(heap, span, size));
     span->state = CP_LIVE;
+    span->owner = NULL;
     span->uses = NULL;
     return span;
 }
 
-static inline bool joins(const cp_span *neighbour, const cp_shelf *shelf) {
-    return neighbour->state == CP_FREE && neighbour->shelf == shelf;
+static inline bool merge_allowed(const cp_span *first, const cp_span *second) {
+    return first->state == CP_FREE && cp_is_on(second, first->list) && first->zone == second->zone && !second->seam;
 }
 
 static inline void absorb(cp_heap *heap, cp_span *span, cp_span *neighbour) {
-    unshelve(neighbour);
-    span->address = CP_MIN(span->address, neighbour->address);
+    delist(neighbour);
+    if (neighbour->address < span->address) {
+        span->address = neighbour->address;
+        span->seam = neighbour->seam;
+    }
     span->size += neighbour->size;
-    if (neighbour->stamp > span->stamp) span->stamp = neighbour->stamp;
+    if (neighbour->freed_at > span->freed_at) span->freed_at = neighbour->freed_at;
     unlink_span(heap, neighbour);
 }
 
-cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_shelf *shelf, uint64_t stamp) {
-    span->shelf = shelf;
-    span->stamp = stamp;
+cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t freed_at) {
+    span->list = list;
+    span->freed_at = freed_at;
     span->state = CP_FREE;
-    span->unseen = span->forever = 0;
-    if (joins(span->previous, shelf)) absorb(heap, span, span->previous);
-    if (joins(span->next, shelf)) absorb(heap, span, span->next);
-    shelve(span);
+    span->any_stream = span->forever = span->watched = false;
+    if (merge_allowed(span->previous, span)) absorb(heap, span, span->previous);
+    if (merge_allowed(span, span->next)) absorb(heap, span, span->next);
+    enlist(span);
     return span;
 }
 
-void cp_heap_reshelve(cp_heap *heap, cp_shelf *from, uint64_t until, cp_shelf *to, uint64_t stamp) {
+void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to, bool keep_ticks) {
     for (int zone = 0; zone < CP_ZONES; zone++) {
-        for (cp_span *span = cp_shelf_find(from, zone, 0, 0), *next; span; span = next) {
-            next = cp_shelf_after(from, span);
-            if (span->stamp > until) continue;
-            unshelve(span);
-            cp_heap_put(heap, span, to, stamp);
+        for (cp_span *range = cp_list_find(from, zone, 0, 0), *next; range; range = next) {
+            next = cp_list_after(range);
+            if (range->freed_at > until) continue;
+            delist(range);
+            cp_heap_put(heap, range, to, keep_ticks ? range->freed_at : 0);
         }
     }
 }
@@ -234,27 +215,29 @@ const char *cp_heap_check(const cp_heap *heap) {
         }
         if (span->address != expected) return "spans overlap or leave a gap";
         if (!span->size || (span->address | span->size) % CP_ALIGNMENT) return "a span is empty or misaligned";
-        if (span->zone != span->previous->zone) return "a span is not in its segment's zone";
+        if (span->home_zone != span->previous->home_zone) return "a span does not have its segment's home zone";
         expected = cp_end(span);
         if (span->state != CP_FREE) continue;
-        if (joins(span->next, span->shelf)) return "two neighbours on one shelf are not merged";
-        if (cp_shelf_find(span->shelf, span->zone, span->size, span->address) != span)
-            return "a free range is missing from its shelf";
+        if (merge_allowed(span, span->next)) return "two neighbours on one list are not merged";
+        if (cp_list_find(span->list, span->zone, span->size, span->address) != span)
+            return "a free range is missing from its list";
     }
 }
 
-const char *cp_shelf_check(const cp_shelf *shelf) {
-    size_t count = 0;
+const char *cp_list_check(const cp_free_list *list) {
+    uint64_t bytes = 0;
     for (int zone = 0; zone < CP_ZONES; zone++) {
-        const struct cp_index *index = &shelf->zones[zone];
+        const struct cp_index *index = &list->zones[zone];
         for (unsigned bin = 0; bin < CP_ROWS * CP_COLUMNS; bin++) {
             uint32_t columns = index->columns[bin / CP_COLUMNS];
-            if (!(columns >> bin % CP_COLUMNS & 1) != !index->classes[bin] ||
-                !(index->rows >> bin / CP_COLUMNS & 1) != !columns)
+            bool column_set = columns >> bin % CP_COLUMNS & 1, row_set = index->rows >> bin / CP_COLUMNS & 1;
+            if (column_set != (index->classes[bin] != NULL) || row_set != (columns != 0))
                 return "a bitmap disagrees with its classes";
         }
-        for (const cp_span *span = cp_shelf_find(shelf, zone, 0, 0); span; span = cp_shelf_after(shelf, span), count++)
-            if (!joins(span, shelf) || span->zone != zone) return "a shelf holds a span that is not its own";
+        for (const cp_span *range = cp_list_find(list, zone, 0, 0); range; range = cp_list_after(range)) {
+            if (!cp_is_on(range, list) || range->zone != zone) return "a list holds a span that is not its own";
+            bytes += range->size;
+        }
     }
-    return count == shelf->count ? NULL : "a shelf's count is wrong";
+    return bytes == list->bytes ? NULL : "a list's bytes are miscounted";
 }

@@ -1,69 +1,180 @@
-/* The steps taken when the cache has no room. */
-#include "pool_parts.h"
+#include "miss.h"
 
-#define MAY_STRAND (256 * CP_MIB) /* or the peak of live bytes, if that is more */
+#include "placement.h"
+#include "relocate.h"
+#include "trim.h"
 
-static cp_status place(cp_pool *pool, cp_request request, bool tight, cp_span **block) {
-    cp_space *space = &pool->space;
-    if ((*block = cp_place_cached(space, request))) return CP_OK;
-    cp_status status = cp_place_new(space, request, tight, block);
-    pool->counters.peak_held_bytes = CP_MAX(pool->counters.peak_held_bytes, space->backing.held);
-    if (!status) space->high_held = CP_MAX(space->high_held, space->backing.held);
-    return status;
+enum { UNMAPS_PER_MISS = 4, ROUNDS = 3 };
+
+typedef struct {
+    cp_pool *pool;
+    cp_request request;
+    const cp_caller *caller;
+    cp_span *block;
+} miss;
+
+static bool try_cache(miss *job) {
+    job->block = cp_place_cached(&job->pool->space, job->request);
+    return job->block != NULL;
 }
 
-/* The device or the limit has refused. Each step costs the user more than the one before. */
-static cp_status place_when_short(cp_pool *pool, cp_request request, const cp_caller *caller, cp_span **block) {
-    cp_order *order = &pool->space.order;
+static cp_status place(miss *job, cp_effort effort) {
+    return try_cache(job) ? CP_OK : cp_place_new(&job->pool->space, job->request, effort, &job->block);
+}
+
+/* Memory that waits for the GPU */
+
+static uint64_t waiting_bytes(const miss *job) { return cp_order_waiting_bytes(&job->pool->order, job->request.owner); }
+
+/* The stream that can be made to wait on the GPU, so that the host need not. */
+static cp_owner *stream_of(const miss *job) { return job->caller->capturing ? NULL : job->request.owner; }
+
+static bool too_much_waits(const miss *job) {
+    const cp_pool *pool = job->pool;
+    uint64_t waiting = waiting_bytes(job);
+    if (cp_policy_too_much_waits(&pool->policy, waiting)) return true;
+    /* A library that names no stream reuses nothing without waiting, and its own allocator waits at every free. */
+    bool any_stream = pool->device >= 0 && (pool->order.any_stream_bytes || !job->request.owner);
+    return any_stream && waiting > pool->backing.held / 100 &&
+           !cp_policy_may_grow(&pool->policy, pool->backing.held + job->request.size);
+}
+
+static bool too_much_is_pending(const miss *job) {
+    const cp_owner *stream = job->request.owner;
+    return cp_policy_too_much_is_pending(stream->pending_bytes, stream->live_bytes + job->request.size,
+                                         stream->peak_bytes);
+}
+
+/* Takes waiting memory, the oldest first, until the block fits or little enough is left. */
+static void bound_waiting_memory(miss *job) {
+    cp_order *order = &job->pool->order;
+    cp_owner *stream = stream_of(job);
+    for (int i = 0; stream && i < order->timeline.count; i++) {
+        bool everything = too_much_waits(job);
+        if (!everything && !too_much_is_pending(job)) return;
+        if (cp_order_follow(order, stream, &order->timeline.fences[i], !everything) || try_cache(job)) return;
+    }
+    while (!stream && too_much_waits(job) && cp_pool_wait_for_fence(job->pool, job->caller))
+        if (try_cache(job)) return;
+    /* No fence covers the rest, as on a driver before CUDA 12.5. */
+    if (too_much_waits(job) && cp_pool_wait(job->pool, job->caller, NULL) == CP_OK) try_cache(job);
+}
+
+/* Whether a capture can be seen that nobody announced. */
+static bool is_capturing(const cp_pool *pool) {
+    if (pool->backing.kind == CP_PAGEABLE) return false;
+    return cp_check_no_capture() || cp_owners_check_no_capture(&pool->order.owners, false);
+}
+
+/* Upkeep that is left for a miss. If it fails, the miss goes on without it. */
+static void tidy(miss *job) {
+    cp_pool *pool = job->pool;
+    cp_space *space = &pool->space;
+    if (cp_policy_too_many_unmaps_wait(pool->backing.deferred_count - space->safe_unmaps, pool->backing.chunk_count))
+        cp_pool_wait(pool, job->caller, job->request.owner);
+    if (!cp_captures_hold() && !job->caller->capturing) {
+        cp_space_unmap_deferred(space, UNMAPS_PER_MISS);
+        /* Idle host memory needs no wait of the pool's before its release. */
+        if (pool->device < 0 && pool->order.idle.bytes > space->cache_limit && !is_capturing(pool))
+            cp_space_release(space, pool->backing.held - (pool->order.idle.bytes - space->cache_limit), false);
+    }
+    cp_captures_let_go();
+}
+
+/* When the device or the limit has refused */
+
+static cp_status place_after_releasing(miss *job) {
+    cp_pool *pool = job->pool;
+    CP_TRY(cp_pool_release(pool, cp_excess(pool->backing.held, job->request.size), true));
+    cp_status status = place(job, CP_TIGHT);
+    if (status != CP_NO_MEMORY) return status;
+    CP_TRY(cp_pool_release(pool, 0, true));
+    return place(job, CP_TIGHT);
+}
+
+static cp_status place_after_waiting(miss *job) {
+    cp_pool *pool = job->pool;
     cp_status status = CP_NO_MEMORY;
-    if (request.taker && request.taker == caller->stream && cp_order_borrow(order, request.taker))
-        status = place(pool, request, false, block);
-    for (int round = 0; round < 3 && status == CP_NO_MEMORY; round++) {
-        uint64_t clock = order->users.clock;
-        status = cp_pool_wait(pool, caller, NULL);
-        if (status == CP_NOT_NOW) { /* a capture is open: wait for single streams, and unmap nothing */
-            pool->counters.waits += cp_order_borrow(order, NULL);
-            return place(pool, request, true, block);
+    for (int round = 0; round < ROUNDS && status == CP_NO_MEMORY; round++) {
+        uint64_t tick = pool->order.tick;
+        status = cp_pool_wait(pool, job->caller, NULL);
+        if (status == CP_CAPTURING) { /* only fences may be waited for, and nothing may be unmapped */
+            while (cp_pool_wait_for_fence(pool, job->caller)) continue;
+            return place(job, CP_TIGHT);
         }
-        if (status || (*block = cp_place_cached(&pool->space, request))) return status;
-        CP_TRY(cp_pool_release(pool, 0));
-        status = place(pool, request, true, block);
-        if (status == CP_NO_MEMORY) CP_TRY(cp_pool_release(pool, 0)); /* what it got is of more use to others */
-        if (clock == order->users.clock) break;                       /* nothing was freed during the wait */
+        if (status || try_cache(job)) return status;
+        status = place_after_releasing(job);
+        if (status == CP_NO_MEMORY) CP_TRY(cp_pool_release(pool, 0, true)); /* what it got is of more use to others */
+        if (tick == pool->order.tick) break;                                /* nothing was freed during the wait */
     }
     return status;
 }
 
-/* The rare reasons to wait while memory is plentiful. If the wait fails, the miss goes on without it. */
-static void tidy(cp_pool *pool, cp_request request, const cp_caller *caller) {
-    cp_space *space = &pool->space;
-    /* Memory passes from or to a caller that names no stream only by a wait for the whole device. */
-    bool unseen =
-        space->order.unseen_bytes || (!request.taker && !space->order.host && cp_order_is_busy(&space->order));
-    /* So does what is left on streams that never call again, which would otherwise grow until the device is full. */
-    uint64_t bearable = CP_MAX(MAY_STRAND, space->high_live);
-    unseen = unseen || (cp_pool_idle_bytes(pool) > bearable && cp_order_stranded(&space->order) > bearable);
-    if (space->order.host && cp_pool_idle_bytes(pool) > pool->cache_limit && cp_releasable(space))
-        cp_pool_shrink(pool, caller, NULL, pool->counters.live_bytes + pool->cache_limit);
-    else if (cp_debris_has_piled_up(space) || (unseen && space->backing.held + request.size > cp_allowance(space)))
-        cp_pool_shrink(pool, caller, NULL, UINT64_MAX);
+static cp_status overflow(miss *job) {
+    cp_pool *pool = job->pool;
+    CP_TRY(cp_space_test_host_chunks(&pool->space));
+    cp_status status = place(job, CP_OVERFLOW);
+    /* Idle host chunks that do not suit the block may be using up the budget. */
+    for (int round = 0; round < 2 && status == CP_NO_MEMORY; round++) {
+        if (cp_pool_shrink(pool, job->caller, NULL, 0)) break;
+        if (round == 0) status = place(job, CP_OVERFLOW);
+    }
+    if (!status) pool->overflowed = true;
+    return status;
 }
 
-cp_status cp_pool_miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_span **block) {
-    cp_space *space = &pool->space;
-    uint64_t live = pool->counters.live_bytes + request.size, high_live = space->high_live;
-    if (space->limit && live > space->limit) return cp_fail(CP_NO_MEMORY, "the pool's limit is too low");
-    if (space->backing.kind != CP_MANAGED && live > space->backing.total)
-        return cp_fail(CP_NO_MEMORY, "the live blocks would not fit");
-    uint64_t record_live = space->record_live;
-    space->high_live = CP_MAX(high_live, live);
-    space->record_live = CP_MAX(record_live, space->high_live);
-    tidy(pool, request, caller);
-    cp_status status = place(pool, request, false, block);
-    if (status == CP_NO_MEMORY) status = place_when_short(pool, request, caller, block);
-    if (status) {
-        space->high_live = high_live;
-        space->record_live = record_live;
+static cp_status place_when_short(miss *job, cp_attempt attempt) {
+    cp_pool *pool = job->pool;
+    cp_timeline *timeline = &pool->order.timeline;
+    cp_owner *stream = stream_of(job);
+    if (stream && timeline->count && waiting_bytes(job) &&
+        cp_order_follow(&pool->order, stream, &timeline->fences[timeline->count - 1], false) == CP_OK) {
+        cp_status status = place(job, CP_ROOMY);
+        if (status != CP_NO_MEMORY) return status;
     }
+    /* A job that is known not to fit skips the waits and the garbage collection, or every block would cost them. */
+    bool known = pool->overflowed && pool->backing.host_held;
+    cp_status status = known && !waiting_bytes(job) ? CP_NO_MEMORY : place_after_waiting(job);
+    bool overflows = pool->space.overflow && (known || attempt == CP_LAST_TRY);
+    return status == CP_NO_MEMORY && overflows ? overflow(job) : status;
+}
+
+static cp_status check_possible(const cp_pool *pool, uint64_t live) {
+    uint64_t on_device = cp_excess(live, CP_MAX(pool->backing.host_held, pool->space.overflow));
+    if (pool->space.limit && on_device > pool->space.limit) return cp_fail(CP_NO_MEMORY, "the pool's limit is too low");
+    if (pool->backing.kind != CP_MANAGED && on_device > pool->backing.total)
+        return cp_fail(CP_NO_MEMORY, "the live blocks would not fit");
+    return CP_OK;
+}
+
+static cp_status get_memory(miss *job, cp_attempt attempt) {
+    if (!job->caller->capturing) bound_waiting_memory(job);
+    if (job->block) return CP_OK;
+    tidy(job);
+    cp_status status = place(job, CP_ROOMY);
+    return status == CP_NO_MEMORY ? place_when_short(job, attempt) : status;
+}
+
+cp_status cp_pool_miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_attempt attempt,
+                       cp_span **block) {
+    miss job = {pool, request, caller, NULL};
+    if (!try_cache(&job)) {
+        cp_order_poll(&pool->order, caller, request.owner);
+        try_cache(&job);
+    }
+    if (!job.block && attempt == CP_CACHED_ONLY) return CP_NOT_CACHED;
+    pool->counters.misses++;
+    cp_status status = CP_OK;
+    if (!job.block) {
+        uint64_t live = pool->counters.live_bytes + request.size;
+        CP_TRY(check_possible(pool, live));
+        cp_scope scope;
+        status = cp_enter(&scope, cp_pool_working_device(pool));
+        cp_policy_note_miss(&pool->policy, live, cp_clock());
+        if (!status) status = get_memory(&job, attempt);
+        cp_policy_note_miss(&pool->policy, 0, cp_clock());
+        cp_leave(&scope);
+    }
+    *block = job.block;
     return status;
 }

@@ -11,6 +11,7 @@ typedef struct {
     int device;
     cp_block_info block; /* its size is the one asked for; its stream is that of this call */
     uint64_t held_bytes; /* after the event */
+    uint64_t host_bytes; /* in chunks that are located on the host */
 } cp_event;
 
 /* Called for device pools, under the pool's lock, with or without the GIL. It must not call a pool or Python. */

@@ -13,7 +13,8 @@ cp_registry *cp_registry_new(const cp_options *options) {
 cp_pool *cp_registry_find(cp_registry *registry, int device) { return cp_registry_peek(registry, device); }
 
 cp_status cp_registry_pool(cp_registry *registry, int device, cp_pool **pool) {
-    if ((*pool = cp_registry_peek(registry, device))) return CP_OK;
+    *pool = cp_registry_peek(registry, device);
+    if (*pool) return CP_OK;
     /* This refuses a bad id, and a forked child before it touches a lock. */
     if (!cp_is_host(registry->options.backend)) CP_TRY(cp_device_describe(device, &(cp_device_info){0}));
     if (cp_is_host(registry->options.backend) && device) return cp_fail(CP_BAD_DEVICE, "host memory has only id 0");
@@ -24,10 +25,10 @@ cp_status cp_registry_pool(cp_registry *registry, int device, cp_pool **pool) {
     pthread_rwlock_unlock(&registry->lock);
     if (*pool) return CP_OK;
 
-    cp_status status = CP_OK;
     pthread_rwlock_wrlock(&registry->lock);
-    if (!(*pool = cp_registry_peek(registry, device)) && !(status = cp_pool_open(&registry->options, device, pool)))
-        atomic_store_explicit(&registry->pools[device], *pool, memory_order_release);
+    *pool = cp_registry_peek(registry, device);
+    cp_status status = *pool ? CP_OK : cp_pool_open(&registry->options, device, pool);
+    if (!status) atomic_store_explicit(&registry->pools[device], *pool, memory_order_release);
     pthread_rwlock_unlock(&registry->lock);
     return status;
 }

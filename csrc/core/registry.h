@@ -7,7 +7,7 @@ struct cp_registry {
     _Atomic(cp_pool *) pools[CP_MAX_DEVICES]; /* written once each, under the write lock */
     cp_options options;
     pthread_rwlock_t lock;
-    cp_registry *next; /* the owner's */
+    cp_registry *next; /* for whoever keeps a list of registries */
 };
 
 cp_registry *cp_registry_new(const cp_options *options);
@@ -18,7 +18,7 @@ static inline cp_pool *cp_registry_peek(cp_registry *registry, int device) {
                                              : NULL;
 }
 
-/* As cp_pool_close, for every pool. Once it returns true, collect the keepers and destroy the registry. */
+/* As cp_pool_close, for every pool. Once it returns true, collect the stream references and destroy the registry. */
 bool cp_registry_close(cp_registry *registry);
 void cp_registry_destroy(cp_registry *registry);
 

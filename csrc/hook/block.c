@@ -17,10 +17,10 @@ Block *cp_block_new(Allocator *allocator, int device) {
 }
 
 /* A stream that CuPy cannot name might be any stream. */
-static void or_unseen(bool known, cp_stream *stream) {
+static void or_any_stream(bool known, cp_stream *stream) {
     if (known) return;
     if (!cp_interrupt_catch()) PyErr_Clear();
-    stream->unseen = true;
+    stream->any_stream = true;
 }
 
 static void give_back(Block *block, cp_span *span) {
@@ -28,20 +28,20 @@ static void give_back(Block *block, cp_span *span) {
     cp_stream streams[2];
     bool host = block->allocator->host;
     int current = host || cp_device_count() > 1 ? cp_calling_device() : block->device, count = 1;
-    or_unseen(cp_current_stream(host ? current : block->device, streams), streams);
-    if (current == CP_UNKNOWN_DEVICE) streams->unseen = true;
+    or_any_stream(cp_current_stream(host ? current : block->device, streams), streams);
+    if (current == CP_UNKNOWN_DEVICE) streams->any_stream = true;
     /* A copy from another device runs on that device's stream. */
     if (!host && current >= 0 && current != block->device)
-        or_unseen(cp_current_stream(current, &streams[count++]), streams + 1);
-    if (count > 1 || streams->unseen || !cp_pool_try_free(block->pool, span, streams->handle)) {
+        or_any_stream(cp_current_stream(current, &streams[count++]), streams + 1);
+    if (count > 1 || streams->any_stream || !cp_pool_try_free(block->pool, span, streams->handle)) {
         for (int i = 0; i < count; i++)
-            if (!streams[i].unseen) or_unseen(cp_stream_prepare(&streams[i]), &streams[i]);
+            if (!streams[i].any_stream) or_any_stream(cp_stream_prepare(&streams[i]), &streams[i]);
         PyThreadState *thread = PyEval_SaveThread();
         cp_pool_free(block->pool, span, streams, count);
         PyEval_RestoreThread(thread);
-        cp_release_keepers(block->pool);
+        cp_release_stream_refs(block->pool);
     }
-    for (int i = 0; i < count; i++) Py_XDECREF((PyObject *)streams[i].keeper);
+    for (int i = 0; i < count; i++) Py_XDECREF((PyObject *)streams[i].stream_ref);
 }
 
 static void tell_hooks(Block *block, const char *method, intptr_t address) {
@@ -89,6 +89,14 @@ static PyObject *free_now(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Py_RETURN_NONE;
 }
 
+static PyObject *trust_holder(PyObject *self, PyObject *Py_UNUSED(unused)) {
+    Block *block = (Block *)self;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (block->span) cp_pool_trust_holder(block->pool, block->span);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
 /* What depends on the backend is answered by the pool, in Python. */
 static PyObject *ask_pool(PyObject *self, void *name) {
     return PyObject_CallMethod((PyObject *)((Block *)self)->allocator, CP_PY_BLOCK_ATTRIBUTE, "Os", self, name);
@@ -121,6 +129,7 @@ static PyGetSetDef attributes[] = {
 };
 static PyMethodDef methods[] = {
     {"free", free_now, METH_NOARGS, "Return the block to its pool now. Nothing may use it afterwards."},
+    {"_trust_holder", trust_holder, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 static PyType_Slot slots[] = {

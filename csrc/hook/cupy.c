@@ -19,13 +19,14 @@ bool cp_current_stream(int device, cp_stream *stream) {
     } optional = {1, device}; /* how Cython passes a default argument */
     PyObject *object = cp_cupy.get_stream ? cp_cupy.get_stream(0, &optional)
                                           : PyObject_CallFunction(cp_cupy.current_stream, "i", device);
-    if (!(stream->keeper = object)) return false;
+    if (!object) return false;
+    stream->stream_ref = object;
     if (object != cp_cupy.null_stream && object != Py_None) {
         PyObject *handle = PyObject_GetAttr(object, cp_cupy.ptr_name);
         stream->handle = handle ? PyLong_AsSize_t(handle) : (size_t)-1;
         Py_XDECREF(handle);
         if (stream->handle == (size_t)-1 && PyErr_Occurred()) {
-            Py_CLEAR(stream->keeper);
+            Py_CLEAR(stream->stream_ref);
             return false;
         }
     }
@@ -35,19 +36,20 @@ bool cp_current_stream(int device, cp_stream *stream) {
 
 bool cp_stream_prepare(cp_stream *stream) {
     if (stream->handle <= CU_STREAM_PER_THREAD_HANDLE) return true;
-    PyObject *object = stream->keeper, *keeper = PyObject_CallFunctionObjArgs(cp_cupy.keep, object, NULL);
-    if (!keeper) return false;
-    if ((stream->lasting = keeper != Py_None)) stream->keeper = keeper;
-    Py_DECREF(stream->lasting ? object : keeper);
+    PyObject *object = stream->stream_ref, *stream_ref = PyObject_CallFunctionObjArgs(cp_cupy.keep, object, NULL);
+    if (!stream_ref) return false;
+    stream->owned = stream_ref != Py_None;
+    if (stream->owned) stream->stream_ref = stream_ref;
+    Py_DECREF(stream->owned ? object : stream_ref);
     return true;
 }
 
-void cp_release_keepers(cp_pool *pool) {
+void cp_release_stream_refs(cp_pool *pool) {
     for (;;) {
-        PyObject *keeper = cp_pool_next_keeper(pool);
-        if (!keeper) return;
+        PyObject *stream_ref = cp_pool_next_stream_ref(pool);
+        if (!stream_ref) return;
         cp_interrupts_defer(); /* the stream's finalizers may run now */
-        Py_DECREF(keeper);
+        Py_DECREF(stream_ref);
         cp_interrupts_resume();
     }
 }
@@ -78,8 +80,8 @@ static PyObject *bind_native(PyObject *Py_UNUSED(module), PyObject *arguments) {
     void *device_function = PyCapsule_GetPointer(get_device, device_signature);
     void *stream_function = device_function ? PyCapsule_GetPointer(get_stream, stream_signature) : NULL;
     if (!stream_function) return NULL;
-    if (!cp_cupy.block_type && !(cp_cupy.block_type = (PyTypeObject *)PyType_FromSpecWithBases(&cp_block_spec, base)))
-        return NULL;
+    if (!cp_cupy.block_type) cp_cupy.block_type = (PyTypeObject *)PyType_FromSpecWithBases(&cp_block_spec, base);
+    if (!cp_cupy.block_type) return NULL;
     replace((PyObject **)&cp_cupy.pointer_type, pointer);
     cp_cupy.new_pointer = PyType_GetSlot(cp_cupy.pointer_type, Py_tp_new);
     cp_cupy.get_device = device_function;
@@ -98,7 +100,7 @@ static PyObject *probe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     cp_stream stream;
     int device = cp_cupy.get_device ? cp_cupy.get_device(0) : -1;
     if (device < 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    return cp_current_stream(device, &stream) ? Py_BuildValue("iN", device, stream.keeper) : NULL;
+    return cp_current_stream(device, &stream) ? Py_BuildValue("iN", device, stream.stream_ref) : NULL;
 }
 
 static PyObject *count_hooks(PyObject *Py_UNUSED(module), PyObject *count) {

@@ -12,6 +12,7 @@
 /* The methods that the allocator's Python subclass provides. cupool/_alloc/callbacks.py gives their types. */
 #define CP_PY_MALLOC "_malloc"
 #define CP_PY_FAILED "_failed"
+#define CP_PY_WARN "_warn"
 #define CP_PY_END_ABANDONED_CAPTURES "_end_abandoned_captures"
 #define CP_PY_TELL_HOOKS "_tell_hooks"
 #define CP_PY_BLOCK_ATTRIBUTE "_block_attribute"
@@ -58,14 +59,15 @@ extern PyMethodDef cp_cupy_functions[];
 
 /* CuPy's current device. That is device 0 in a thread that has no context yet, or -1 if device 0 has none either. */
 int cp_calling_device(void);
-/* The current stream of `device`. Its keeper is a new reference to the stream object. False with an exception set. */
+/* The current stream of `device`. Its `stream_ref` is a new reference to the stream object. False with an exception
+ * set. */
 bool cp_current_stream(int device, cp_stream *stream);
-/* Fills in `lasting` and the keeper that goes with it, which the quick way does not need. */
+/* Fills in `owned` and the stream_ref that goes with it, which the quick way does not need. */
 bool cp_stream_prepare(cp_stream *stream);
 
 Block *cp_block_new(Allocator *allocator, int device);
 /* Lets go of the stream objects that the pool has finished with. */
-void cp_release_keepers(cp_pool *pool);
+void cp_release_stream_refs(cp_pool *pool);
 /* Closes the dropped pools that a graph or a capture kept open. */
 PyObject *cp_close_orphans(PyObject *module, PyObject *unused);
 

@@ -14,14 +14,7 @@ from cupool._util.sizes import MAX_BYTES, parse_bytes
 if TYPE_CHECKING:
     from cupool._alloc.callbacks import Callbacks
 
-    class _CoreAllocator(Callbacks):
-        _direct: bool
-
-        def malloc(self, size: int) -> Any: ...
-        def _open(self, backend: int, limit: int, fraction: float, cache_limit: int, slack: float) -> int: ...
-        def _take(self, size: int, device: int, cached_only: bool = False) -> Any: ...
-        def _record(self, *details: object) -> int: ...
-        def _let_go_of_streams(self) -> None: ...
+    class _CoreAllocator(core.Allocator, Callbacks): ...
 else:
     _CoreAllocator = core.Allocator
 
@@ -44,6 +37,10 @@ class Stats:
     """Calls that mapped or allocated memory."""
     waits: int
     """Times that the pool waited for the GPU."""
+    driver_seconds: float = 0.0
+    """The time spent in the driver's calls that make, map and release memory."""
+    host_bytes: int = 0
+    """The host memory that stands in for device memory, by overflow or offloading. It is not in `held_bytes`."""
 
 
 class Pool:
@@ -102,7 +99,7 @@ class Pool:
     def free_bytes(self) -> int:
         """The bytes held but not in live blocks."""
         counters = self._counters()
-        return int(counters.held_bytes - counters.live_bytes)
+        return int(counters.held_bytes + counters.host_bytes - counters.live_bytes)
 
     def total_bytes(self) -> int:
         """The bytes held."""
@@ -134,7 +131,9 @@ class Pool:
         """The counters. This walks the heap; in a tight loop, use `used_bytes` and `total_bytes`."""
         available, now = self._survey().available_bytes, self._counters()
         sizes = now.live_bytes, now.held_bytes, now.peak_live_bytes, now.peak_held_bytes
-        return Stats(*sizes, available, now.hits, now.misses, now.mappings, now.waits)
+        return Stats(
+            *sizes, available, now.hits, now.misses, now.mappings, now.waits, now.driver_seconds, now.host_bytes
+        )
 
     def reset_peak(self) -> None:
         """Start the peaks in `stats()` again from the present values."""
@@ -154,8 +153,10 @@ class Pool:
             stream_device = getattr(stream, "device_id", -1)
             if not isinstance(stream_device, int) or stream_device < 0:
                 stream_device = allocator._default_stream_device(device)
-            keeper = binding.keep_stream(stream) if handle > 2 and hasattr(stream, "ptr") else None
-            check(allocator._record(block, address, device, keeper or stream, handle, stream_device, bool(keeper)))
+            stream_ref = binding.keep_stream(stream) if handle > 2 and hasattr(stream, "ptr") else None
+            check(
+                allocator._record(block, address, device, stream_ref or stream, handle, stream_device, bool(stream_ref))
+            )
 
 
 class Allocator(_CoreAllocator, Pool):
@@ -179,7 +180,9 @@ class Allocator(_CoreAllocator, Pool):
     def __init__(self, options: Options) -> None:
         cache_limit = 2**64 - 1 if options.cache_limit is None else options.cache_limit
         backend = _BACKENDS.index(options.backend)
-        registry = self._open(backend, options.limit, options.limit_fraction, cache_limit, options.slack)
+        limits = options.limit, options.limit_fraction, cache_limit
+        always_compact = options.compact == "always"
+        registry = self._open(backend, *limits, options.slack, options.move_budget, options.overflow, always_compact)
         self._registry = ffi.cast("cp_registry *", registry)
         self._options = options
         self._limits: dict[int, int] = {}  # by device, as the user gave them. The core's may be lower.
@@ -215,6 +218,13 @@ class Allocator(_CoreAllocator, Pool):
     def _out_of_memory(self, size: int, device: int) -> Exception:
         raise NotImplementedError
 
+    def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:
+        """As `_failed`, once making room has not helped. `reason` is the core's."""
+        raise self._out_of_memory(size, device)
+
+    def _warn(self, device: int) -> None:
+        """Only a device pool has anything to warn of."""
+
     def _make_room(self, device: int) -> None:
         gc.collect()
         watch.end_abandoned_captures()
@@ -225,19 +235,22 @@ class Allocator(_CoreAllocator, Pool):
     def _end_abandoned_captures(self) -> None:
         watch.end_abandoned_captures()
 
-    def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> None:
+    def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> bool:
         self._let_go_of_streams()
         pool = lib.cp_registry_find(self._registry, device)
-        if status != lib.CP_NO_MEMORY or not pool:
-            raise error_for(status, message.decode(errors="replace"))
+        reason = message.decode(errors="replace")
+        overflow_refused = status == lib.CP_UNSUPPORTED and attempt < 0
+        if not pool or (status != lib.CP_NO_MEMORY and not overflow_refused):
+            raise error_for(status, reason)
         counters, survey = ffi.new("cp_counters *"), ffi.new("cp_survey *")
         lib.cp_pool_counters(pool, counters)
         lib.cp_pool_survey(pool, survey)
         most = MAX_BYTES >> 8 if counters.backend == lib.CP_MANAGED else survey.device_total_bytes or MAX_BYTES
         limit = self._limits.get(device, counters.limit)
         if attempt or size > min(most, limit or most):
-            raise self._out_of_memory(size, device)
+            return self._last_resort(size, device, attempt, reason)
         self._make_room(device)
+        return False
 
 
 _allocators: WeakRegistry[Allocator] = WeakRegistry()

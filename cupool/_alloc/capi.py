@@ -22,5 +22,5 @@ def lend_from(pool: MemoryPool | None, installed: bool) -> None:
     """Switch the C interface, and drop the earlier pools that it has finished with. The caller locks."""
     if pool is not None and pool not in _lent:
         _lent.append(pool)
-    check(lib.cp_lender_switch(ffi.NULL if pool is None else pool._registry, installed))
-    _lent[:] = [each for each in _lent if not lib.cp_lender_release(each._registry)]
+    check(lib.cp_capi_switch(ffi.NULL if pool is None else pool._registry, installed))
+    _lent[:] = [each for each in _lent if not lib.cp_capi_release(each._registry)]

@@ -7,13 +7,13 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from cupool._alloc.base import Allocator
 from cupool._cupy import binding, watch
 from cupool._cupy.interrupts import finalizer
 from cupool._native import lib
+from cupool._util.frames import calling_line
 
 GUARD_BYTES = 512
 _FILL = 0xFF
@@ -34,13 +34,6 @@ def _on(device: int) -> Iterator[Any]:
         yield cuda.get_current_stream()
 
 
-def _caller() -> tuple[str, int]:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("cupool", "cupy", "cupyx"):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
-
-
 @functools.cache
 def _guarded_type() -> Any:
     runtime = binding.module().cuda.runtime
@@ -48,7 +41,7 @@ def _guarded_type() -> Any:
     class GuardedBlock(binding.wrapper_type()):  # type: ignore[misc]
         def __init__(self, block: Any, asked: int) -> None:
             super().__init__(block)
-            self._asked, self._site, self._pid, self._checked = asked, _caller(), os.getpid(), False
+            self._asked, self._site, self._pid, self._checked = asked, calling_line(), os.getpid(), False
             self.size -= GUARD_BYTES
             with _on(self.device_id) as stream:
                 # A fill would become part of the graph, and a graph may outlive the block: captures go unchecked.

@@ -4,12 +4,13 @@ import functools
 import math
 import operator
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from cupool._alloc.base import Allocator, checked_size
 from cupool._alloc.options import Size, host_options
-from cupool._cupy import binding
+from cupool._cupy import binding, watch
 from cupool._native import lib
 
 if TYPE_CHECKING:
@@ -103,7 +104,20 @@ class PinnedMemoryPool(_HostMemory):
     def _malloc(self, size: Any) -> Any:
         size = checked_size(size)
         cuda = binding.module().cuda
-        return cuda.PinnedMemoryPointer(self._block(size) if size else cuda.PinnedMemory(0), 0)
+        if not size:
+            return cuda.PinnedMemoryPointer(cuda.PinnedMemory(0), 0)
+        block = self._block(size)
+        # CuPy keeps the staging buffer of `asarray` until its copy is done, so that one need not wait again.
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__name__") == "cupy._creation.from_data":
+            block._trust_holder()
+        return cuda.PinnedMemoryPointer(block, 0)
+
+    def _trim(self, stream: int | None = None) -> None:
+        """CuPy lets go of finished staging buffers only when it is next asked for pinned memory."""
+        if binding.loaded() and self.used_bytes() and not watch.capturing(binding.module().cuda.get_current_stream()):
+            binding.module().cuda.alloc_pinned_memory(0)
+        super()._trim(stream)
 
 
 class HostPool(_HostMemory):

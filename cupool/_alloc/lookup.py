@@ -1,5 +1,7 @@
 """Finds the live block that an address lies in. It walks every pool, so it is for rare questions."""
 
+from typing import Any
+
 from cupool._alloc.base import allocators
 from cupool._alloc.pool import DevicePool, MemoryPool
 from cupool._native import ffi, lib
@@ -17,7 +19,7 @@ def find_block(address: int) -> tuple[DevicePool, range] | None:
     return None
 
 
-def _blocks(pool: object) -> list[range]:
+def _blocks(pool: Any) -> list[range]:
     room = 256
     while True:
         listed = ffi.new("cp_block_info[]", room)

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from cupool._alloc.pool import DevicePool
 
 
-def out_of_memory(pool: "DevicePool", size: int) -> Exception:
+def out_of_memory(pool: "DevicePool", size: int, note: str = "") -> Exception:
+    """`note` says why compaction or overflow did not help."""
     lib.cp_record_failure()
     arguments = size, pool.total_bytes(), pool.get_limit()
     error: Exception = binding.module().cuda.memory.OutOfMemoryError(*arguments)
@@ -31,6 +32,7 @@ def out_of_memory(pool: "DevicePool", size: int) -> Exception:
     with contextlib.suppress(Exception):
         message = _Message(error)
         message.account = _Account(pool, size, error)
+        message.note = note
         error.args = (message,)
         _pickle_with_message(error, arguments)
     return error
@@ -40,9 +42,10 @@ class _Message(str):
     """CuPy's one line, to code that takes `error.args[0]` apart. Printed or pickled, it has the account as well."""
 
     account: "_Account"
+    note: str
 
     def __str__(self) -> str:
-        return "\n".join([self, *self.account.lines()])
+        return "\n".join([self, *self.account.lines(), self.note]).rstrip()
 
     def __repr__(self) -> str:
         return repr(str(self))

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from cupool._util.sizes import parse_bytes
 
 BACKENDS = ("auto", "vmm", "malloc", "managed")
+COMPACT_MODES = ("auto", "always", "never")
 DEFAULT_SLACK = 0.01
+DEFAULT_MOVE_BUDGET = 0.02
 Size = int | str
 
 
@@ -19,21 +21,35 @@ class Options:
     cache_limit: int | None = None
     slack: float = DEFAULT_SLACK
     debug: bool = False
+    move_budget: float = DEFAULT_MOVE_BUDGET
+    compact: str = "never"
+    overflow: int = 0
 
 
-def device_options(backend: object, limit: Size | None, cache_limit: Size | None, slack: float) -> Options:
+def device_options(
+    backend: object,
+    limit: Size | None,
+    cache_limit: Size | None,
+    slack: float,
+    *,
+    move_budget: float = DEFAULT_MOVE_BUDGET,
+    compact: str = "auto",
+    overflow: Size | None = None,
+) -> Options:
     """An argument left at its default gives way to the environment."""
     limit_name = "limit"
     if limit is None:
         limit, limit_name = os.environ.get("CUPY_GPU_MEMORY_LIMIT") or None, "CUPY_GPU_MEMORY_LIMIT"
-    if isinstance(slack, bool) or not isinstance(slack, numbers.Real) or not slack >= 0:
-        raise ValueError(f"slack must be a fraction of 0 or more, such as 0.01, or math.inf, not {slack!r}")
+    chosen = _backend(backend)
     return Options(
-        _backend(backend),
+        chosen,
         *_limit(limit, limit_name),
         _cache_limit(cache_limit),
-        float(slack),
+        _fraction(slack, "slack", DEFAULT_SLACK),
         debug=os.environ.get("CUPOOL_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off"),
+        move_budget=_fraction(move_budget, "move_budget", DEFAULT_MOVE_BUDGET),
+        compact=_compact(compact),
+        overflow=_overflow(overflow, chosen),
     )
 
 
@@ -67,3 +83,30 @@ def _limit(limit: Size | None, name: str) -> tuple[int, float]:
 
 def _cache_limit(cache_limit: Size | None) -> int | None:
     return None if cache_limit is None else parse_bytes(cache_limit, "cache_limit", ", or None")
+
+
+def _fraction(value: object, name: str, example: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ValueError(f"{name} must be a fraction of 0 or more, such as {example}, or math.inf, not {value!r}")
+    return float(value)
+
+
+def _compact(compact: object) -> str:
+    name = "compact"
+    if compact == "auto":
+        compact, name = os.environ.get("CUPOOL_COMPACT", "").strip().lower() or "auto", "CUPOOL_COMPACT"
+    if not isinstance(compact, str) or compact not in COMPACT_MODES:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, COMPACT_MODES))}, not {compact!r}")
+    return compact
+
+
+def _overflow(overflow: Size | None, backend: str) -> int:
+    """The variable applies to every pool in the process, so a pool that cannot overflow passes over it."""
+    possible = backend in ("auto", "vmm")
+    if overflow is None:
+        size = parse_bytes(os.environ.get("CUPOOL_OVERFLOW", "").strip() or 0, "CUPOOL_OVERFLOW")
+        return size if possible else 0
+    size = parse_bytes(overflow, "overflow", ", or None")
+    if size and not possible:
+        raise ValueError(f"overflow needs the vmm backend, and cannot be used with {backend!r}")
+    return size

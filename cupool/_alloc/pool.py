@@ -6,13 +6,14 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc import mpi, shortage
+from cupool._alloc import mpi, relocation, shortage
 from cupool._alloc.base import Allocator, Pool, allocators, checked_size, pointer_of, stream_handle
-from cupool._alloc.options import DEFAULT_SLACK, Size, device_options
+from cupool._alloc.options import DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, Size, device_options
 from cupool._alloc.predecessors import Predecessors
 from cupool._cupy import binding, classes, watch
 from cupool._cupy.interrupts import WeakRegistry
 from cupool._native import active_devices, ffi, lib
+from cupool._util.frames import calling_line
 
 if TYPE_CHECKING:
     from cupool._alloc.snapshot import Snapshot
@@ -39,12 +40,36 @@ class _DeviceMethods(Pool):
         warnings.warn("free_all_free is deprecated: call free_all_blocks", DeprecationWarning, stacklevel=2)
         self.free_all_blocks()
 
-    def snapshot(self) -> "Snapshot":
-        """The live blocks and counters as they are now. It shows itself in a notebook."""
+    def snapshot(self, *, holders: bool = True) -> "Snapshot":
+        """The live blocks, what keeps them alive, and the counters. It shows itself in a notebook.
+
+        `holders=False` leaves out the search for holders, which can take a second or two in a large program.
+        """
         from cupool._alloc.snapshot import take
 
         allocator, device = self._where()
-        return take(allocator.device(device))
+        return take(allocator.device(device), holders=holders)
+
+    def compact(self) -> int:
+        """Return all device memory but the pages under live arrays, and give the bytes gained.
+
+        Addresses, data and captured graphs stay valid. No other thread may use the GPU meanwhile.
+        """
+        return relocation.compact(self)
+
+    def offload(self, *arrays: Any) -> None:
+        """Move those arrays, or everything, to host memory, and release their device memory.
+
+        They stay usable, more slowly. No other thread may use the GPU meanwhile.
+        """
+        relocation.offload(self, arrays)
+
+    def restore(self, *arrays: Any) -> None:
+        """Bring those arrays, or everything, back from host memory. No other thread may use the GPU meanwhile.
+
+        If the device is too full, it brings back what fits and raises `OutOfMemoryError`. The rest stays usable.
+        """
+        relocation.restore(self, arrays)
 
 
 class MemoryPool(Allocator, _DeviceMethods):
@@ -55,6 +80,9 @@ class MemoryPool(Allocator, _DeviceMethods):
         limit: The most bytes held per device: `2**30`, "8GiB" or "80%".
         cache_limit: The most idle bytes kept per device. A free that passes it trims the pool.
         slack: How far bytes held may exceed the peak of live bytes before idle chunks are moved.
+        move_budget: The share of the elapsed time that moves may take while the device has room.
+        compact: Whether to compact before failing: "auto" (if no other thread can use the GPU), "always" or "never".
+        overflow: The most host memory that stands in for device memory when that runs out, such as "32GiB".
         allocator: CuPy's name for the first argument. With a function of your own, you get CuPy's pool and a warning.
     """
 
@@ -67,15 +95,21 @@ class MemoryPool(Allocator, _DeviceMethods):
         cache_limit: Size | None = None,
         slack: float = DEFAULT_SLACK,
         *,
+        move_budget: float = DEFAULT_MOVE_BUDGET,
+        compact: str = "auto",
+        overflow: Size | None = None,
         allocator: Any = None,
     ) -> None:
         if allocator is not None and backend != "auto":
             raise ValueError("give backend or allocator, not both")
-        options = device_options(allocator or backend, limit, cache_limit, slack)
+        options = device_options(
+            allocator or backend, limit, cache_limit, slack, move_budget=move_budget, compact=compact, overflow=overflow
+        )
         super().__init__(mpi.choose_backend(options))
         self._devices: WeakRegistry[DevicePool] = WeakRegistry()
         self._predecessors = Predecessors()
         self._used = False
+        self._warned: set[str] = set()
         if "cupy.cuda.stream" in sys.modules:
             watch.start(binding.module())
 
@@ -127,7 +161,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         block = self._take(size, device, cached_only)
         if not block.ptr:
             return None
-        return block if isinstance(block, base) else binding.wrapper_type()(block)
+        return block if issubclass(type(block), base) else binding.wrapper_type()(block)
 
     def _memory_with_hooks(self, size: int, device: int, hooks: list[Any]) -> Any:
         memory = None
@@ -217,10 +251,38 @@ class MemoryPool(Allocator, _DeviceMethods):
         share = max(1, limit - self._predecessors.held_bytes(device)) if limit else 0
         lib.cp_pool_set_limit(pool, share)
 
-    def _out_of_memory(self, size: int, device: int) -> Exception:
+    def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:
+        refusal = ""
+        if attempt > 0:
+            compacted, refusal = relocation.compact_for(self.device(device), size, everything=attempt > 1)
+            if compacted:
+                return False
+        if attempt >= 0 and self._options.overflow:
+            return True
+        if attempt < 0:
+            refusal = f"The request could not overflow to the host: {reason}."
+        raise self._out_of_memory(size, device, refusal)
+
+    def _out_of_memory(self, size: int, device: int, note: str = "") -> Exception:
         from cupool._alloc.oom import out_of_memory
 
-        return out_of_memory(self.device(device), size)
+        return out_of_memory(self.device(device), size, note)
+
+    def _warn(self, device: int) -> None:
+        counters = self.device(device)._counters()
+        refused = [peer for peer in range(64) if counters.refused_peers >> peer & 1]
+        news = {
+            "overflow": counters.overflowed_bytes
+            and f"gpu{device} is full, so from this line on some arrays overflow to host memory, where kernels read "
+            "them more slowly. pool.stats().host_bytes says how much",
+            "peers": refused
+            and f"the driver would not let devices {refused} use the memory of gpu{device}: a GPU has at most eight "
+            "peers. If they must, hide other GPUs with CUDA_VISIBLE_DEVICES, or use backend='malloc'",
+        }
+        for topic, message in news.items():
+            if message and topic not in self._warned:
+                self._warned.add(topic)
+                warnings.warn_explicit(message, RuntimeWarning, *calling_line())
 
 
 class DevicePool(_DeviceMethods):

@@ -91,7 +91,7 @@ def stream_lasts(stream: object) -> bool:
 
 def keep_stream(stream: object) -> object:
     """What a pool holds to keep the handle valid, or None if nothing can."""
-    return watch.Keeper(stream) if stream_lasts(stream) else None
+    return watch.StreamRef(stream) if stream_lasts(stream) else None
 
 
 def _current_stream(device: int) -> object:

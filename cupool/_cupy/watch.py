@@ -13,18 +13,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from cupool._cupy import scratch
 from cupool._cupy.interrupts import WeakRegistry, finalizer
 from cupool._native import check, core, lib
 
 
-class Keeper:
+class StreamRef:
     """A pool's hold on a stream, which can be told from the program's own references."""
 
     __slots__ = ("__weakref__", "stream")
 
     def __init__(self, stream: object) -> None:
         self.stream = stream
-        _keepers.add(self)
+        _stream_refs.add(self)
 
 
 class _Token:
@@ -38,8 +39,9 @@ class _Capture(NamedTuple):
 
 before_capture: list[Callable[[], None]] = []
 _entered: set[tuple[int, str]] = set()
+# The core keeps the one list of open captures. This only says how each of CuPy's can come to an end.
 _captures: dict[tuple[int, int], _Capture] = {}
-_keepers: WeakRegistry[Keeper] = WeakRegistry()
+_stream_refs: WeakRegistry[StreamRef] = WeakRegistry()
 _thread = threading.local()
 _started = False
 
@@ -60,7 +62,7 @@ def hooks() -> list[Any]:
 
 def capturing(stream: Any) -> bool:
     """Whether this stream, or any that is known of, is capturing."""
-    return bool(_captures) or (stream.ptr > 1 and stream.is_capturing())
+    return lib.cp_capture_is_open() or (stream.ptr > 1 and stream.is_capturing())
 
 
 def end_abandoned_captures() -> None:
@@ -78,9 +80,9 @@ def end_abandoned_captures() -> None:
 
 
 def _only_pools_hold(stream_id: int) -> bool:
-    keepers = [keeper for keeper in _keepers.alive() if id(keeper.stream) == stream_id]
-    alone = Keeper(object())  # what else the count includes depends on the version of Python
-    return bool(keepers) and sys.getrefcount(keepers[0].stream) - len(keepers) == sys.getrefcount(alone.stream) - 1
+    refs = [ref for ref in _stream_refs.alive() if id(ref.stream) == stream_id]
+    alone = StreamRef(object())  # what else the count includes depends on the version of Python
+    return bool(refs) and sys.getrefcount(refs[0].stream) - len(refs) == sys.getrefcount(alone.stream) - 1
 
 
 def _watch_hooks(base: Any) -> None:
@@ -134,6 +136,7 @@ def _watch_captures(cupy: ModuleType, base: Any) -> None:
         poll()
         device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
         check(lib.cp_capture_begin(stream.ptr, device))
+        lib.cp_capture_share(stream.ptr, scratch.current_group())
         # Destroying a stream ends its capture too, and the per-thread stream goes with its thread.
         owner = vars(_thread).setdefault("token", _Token()) if name[1] else stream
         relaxed = (*arguments, options.get("mode"))[0] in (None, cupy.cuda.runtime.streamCaptureModeRelaxed)

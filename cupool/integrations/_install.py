@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from cupool._alloc.installation import Adapter, installation
-from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, Size
+from cupool._alloc.options import BACKENDS, DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, Size
 from cupool._alloc.pool import MemoryPool
 from cupool._native import check, lib
 from cupool._util.errors import CupoolError
@@ -29,6 +29,9 @@ def install(
     slack: float = DEFAULT_SLACK,
     *,
     libraries: Iterable[str] = ("cupy",),
+    move_budget: float = DEFAULT_MOVE_BUDGET,
+    compact: str = "auto",
+    overflow: Size | None = None,
 ) -> MemoryPool:
     """Make `libraries` and the C interface share one pool. The other options are those of `MemoryPool`.
 
@@ -42,7 +45,7 @@ def install(
     names = library_names(libraries)
     if MemoryPool._is_custom(backend):
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-    pool = MemoryPool(backend, limit, cache_limit, slack)
+    pool = MemoryPool(backend, limit, cache_limit, slack, move_budget=move_budget, compact=compact, overflow=overflow)
     check(lib.cp_driver_find())
     adapters = {name: _adapter(name) for name in names if name in _ADAPTERS}
     return installation.install(pool, with_cupy="cupy" in names, adapters=adapters, limit_given=limit is not None)

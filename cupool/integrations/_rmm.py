@@ -49,7 +49,7 @@ class _Callbacks:
             status = self._malloc(pointer, size, self._device, handle)
         if status == _NOT_INSTALLED:  # an adaptor of RMM's may still wrap this resource after uninstall
             address = ffi.cast("uint64_t *", ctypes.addressof(pointer))
-            check(lib.cp_lend_unseen(size, self._device, 0, address))
+            check(lib.cp_capi_allocate_any_stream(size, self._device, 0, address))
         elif status != _SUCCESS:
             kind = MemoryError if status == _OUT_OF_MEMORY else DriverError
             raise kind(self._error().decode(errors="replace"))

@@ -83,7 +83,7 @@ def _watch_streams(stream_type: Any) -> None:
         stream = create(*arguments, **options)
         # The id of an external stream is its handle.
         if (handle := stream.cuda_stream) not in trusted and stream.stream_id != handle:
-            check(lib.cp_lender_trust_stream(handle, stream.device_index))
+            check(lib.cp_capi_trust_stream(handle, stream.device_index))
             trusted.add(handle)
         return stream
 

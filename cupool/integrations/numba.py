@@ -22,7 +22,7 @@ from cupool.integrations import IntegrationError
 
 __all__ = ["MemoryManager", "OutOfMemoryError"]
 
-_site_of_caller = ctypes.PYFUNCTYPE(ctypes.c_uint32)(int(ffi.cast("uintptr_t", ffi.addressof(lib, "cp_lender_site"))))
+_site_of_caller = ctypes.PYFUNCTYPE(ctypes.c_uint32)(int(ffi.cast("uintptr_t", ffi.addressof(lib, "cp_capi_site"))))
 _chunk_extents = driver.device_extents
 
 
@@ -51,11 +51,11 @@ class MemoryManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
         """Numba names no stream, so the block is idle on all of them, and after its free it waits for all."""
         pool = installation.shared_pool()
         device, site, result = self.context.device.id, _site_of_caller(), ffi.new("uint64_t *")
-        status = lib.cp_lend_unseen(size, device, site, result)
+        status = lib.cp_capi_allocate_any_stream(size, device, site, result)
         if status == lib.CP_NO_MEMORY:
             pool._make_room(device)
             self.deallocations.clear()
-            status = lib.cp_lend_unseen(size, device, site, result)
+            status = lib.cp_capi_allocate_any_stream(size, device, site, result)
         if status == lib.CP_NO_MEMORY:
             message = text(lib.cp_error())
             lib.cp_record_failure()
@@ -75,7 +75,7 @@ class MemoryManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     def _flush(self) -> None:
         with contextlib.suppress(IndexError):  # the list is empty, perhaps thanks to another thread
             while not self._deferrals:
-                lib.cp_take_back_unseen(self._deferred.pop())
+                lib.cp_capi_free_any_stream(self._deferred.pop())
 
     @contextlib.contextmanager
     def defer_cleanup(self) -> Iterator[None]:

@@ -123,7 +123,7 @@ class Recording:
                     if not code and self._pid == os.getpid() and self._file.seekable():
                         os.pwrite(self._file.fileno(), self._header(closed=True), 0)
             except OSError as error:
-                code = code or error.errno
+                code = code or error.errno or errno.EIO
         if code:
             self._warn(code)
 

@@ -57,14 +57,14 @@ def test_the_smallest_range_that_fits_is_taken(pool, unit):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1)])
 def test_ranges_split_and_merge(pool, order):
-    address = cycle(pool, 24 * M)
+    address = cycle(pool, 30 * M)
     held = pool.total_bytes()
-    parts = [pool.malloc(8 * M) for _ in order]
-    assert [part.ptr - address for part in parts] == [0, 8 * M, 16 * M]
+    parts = [pool.malloc(10 * M) for _ in order]
+    assert [part.ptr - address for part in parts] == [0, 10 * M, 20 * M]
     for index in order:
         parts[index] = None
     assert pool.n_free_blocks() == 1
-    assert (cycle(pool, 24 * M), pool.total_bytes()) == (address, held)
+    assert (cycle(pool, 30 * M), pool.total_bytes()) == (address, held)
 
 
 def test_live_blocks_keep_their_bytes_through_growth_and_trims(pool):

@@ -174,5 +174,5 @@ def test_a_hit_makes_no_memory_call(sim, make_pool):
     pool = make_pool()
     cycle(pool, 64 * M)
     sim.reset()
-    blocks = [pool.malloc(size * M) for size in (2, 30, 7)]
+    blocks = [pool.malloc(size * M) for size in (12, 30, 9)]
     assert len(blocks) == pool.stats().hits and calls(*MEMORY_CALLS) == 0

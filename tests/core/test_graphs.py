@@ -168,7 +168,7 @@ def test_running_out_of_memory_leaves_the_capture_valid(make_pool, mode):
         kept = allocate(pool, 60 * M, value=2)
         cycle(pool, 8 * M)
         with pytest.raises(OutOfMemoryError):
-            pool.malloc(39 * M)
+            pool.malloc(41 * M)
         capturing.end_capture().launch()
         assert contents(kept) == {2}
 

@@ -188,7 +188,7 @@ def test_record_stream_keeps_a_block_for_its_readers(pool, api, cupy, raw_stream
     runtime.deviceSynchronize()
     for stream, copy in zip(streams, copies, strict=True):
         if trusted:
-            lib.cp_lender_trust_stream(stream, 0)
+            lib.cp_capi_trust_stream(stream, 0)
         record(pointer, stream)
         runtime.memcpyAsync(copy.data.ptr, pointer, size, runtime.memcpyDeviceToDevice, stream)
     owner = None if cupys else free(pointer, None)

@@ -8,7 +8,7 @@ enum { ANY = -1, HOST = -2, MOST_CALLS = 256 };
 static struct {
     int call; /* the simulator's number for it, ANY or HOST */
     uint64_t left;
-    bool lasting, fired, fired_in_capture;
+    bool forever, fired, fired_in_capture;
 } fault;
 
 static cp_backend backend;
@@ -16,14 +16,14 @@ static cp_registry *registry;
 static cp_pool *pool;
 static read_log *reads;
 static uint64_t live_bytes, count_on_entry, host_allocations, made_by_core[MOST_CALLS];
-static bool tallying, capturing;
+static bool tallying, capturing, relocating;
 static int calls;
 
 /* The core's only source of host memory. */
 void *__real_aligned_alloc(size_t alignment, size_t size);
 void *__wrap_aligned_alloc(size_t alignment, size_t size) {
     uint64_t nth = ++host_allocations - count_on_entry;
-    bool due = fault.call == HOST && fault.left && (fault.lasting ? nth >= fault.left : nth == fault.left);
+    bool due = fault.call == HOST && fault.left && (fault.forever ? nth >= fault.left : nth == fault.left);
     return due ? NULL : __real_aligned_alloc(alignment, size);
 }
 
@@ -38,11 +38,11 @@ static uint64_t count_calls(void) {
 static void enter_core(void) {
     if (backend != CP_PINNED) use_device(1);
     /* With no spare records, every place that may need one has to allocate. */
-    while (fault.call == HOST && pool && pool->space.order.heap.spares) cp_heap_borrow(&pool->space.order.heap);
+    while (fault.call == HOST && pool && pool->heap.spares) cp_heap_new_record(&pool->heap);
     for (int call = 0; tallying && call < calls; call++) made_by_core[call] -= cusim_call_count(call);
     cp_fail(CP_OK, "%s", "");
     count_on_entry = count_calls();
-    if (fault.call != HOST) OK(cusim_fail(cusim_call_name(fault.call), fault.left, fault.lasting, 0));
+    if (fault.call != HOST) OK(cusim_fail(cusim_call_name(fault.call), fault.left, fault.forever, 0));
 }
 
 static void check_thread_was_restored(bool excused) {
@@ -61,12 +61,12 @@ static cp_status leave_core(cp_status status) {
     bool fired = fault.left && made >= fault.left, first = fired && !fault.fired;
     if (fault.call != HOST) OK(cusim_fail(cusim_call_name(fault.call), 0, false, 0));
     for (int call = 0; tallying && call < calls; call++) made_by_core[call] += cusim_call_count(call);
-    if (fault.left) fault.left = fired ? fault.lasting : fault.left - made;
+    if (fault.left) fault.left = fired ? fault.forever : fault.left - made;
     fault.fired |= fired;
     fault.fired_in_capture |= fired && capturing;
-    CHECK(!status || (status != CP_NOT_NOW && *cp_error()));
+    CHECK(!status || (status != CP_CAPTURING && *cp_error()));
     CHECK(!status || fault.fired);
-    check_thread_was_restored(fired && fault.lasting);
+    check_thread_was_restored(fired && fault.forever);
     if (first && pool) check_pool(pool);
     return status;
 }
@@ -77,9 +77,8 @@ static block take(cp_stream stream, uint64_t size) {
     cp_span *span = NULL;
     if (CORE(cp_registry_pool(registry, 0, &pool))) return (block){0};
     enter_core();
-    cp_status status = CP_OK;
-    if (!(span = cp_pool_try_allocate(pool, size, stream.handle, 0)))
-        status = cp_pool_allocate(pool, size, &stream, 0, false, &span);
+    span = cp_pool_try_allocate(pool, size, stream.handle, 0);
+    cp_status status = span ? CP_OK : cp_pool_allocate(pool, size, &stream, 0, CP_LAST_TRY, &span);
     /* While a capture is open, memory cannot be released to make a larger piece. */
     leave_core(capturing && status == CP_NO_MEMORY ? CP_OK : status);
     block taken = block_of(status ? NULL : span, size);
@@ -128,7 +127,7 @@ static CUgraphExec capture(cp_stream stream, block input, block *output) {
 }
 
 static void scenario(cp_stream first, cp_stream second, cp_stream foreign) {
-    cp_stream legacy = {0}, per_thread = {.handle = CU_STREAM_PER_THREAD_HANDLE}, unseen = {.unseen = true};
+    cp_stream legacy = {0}, per_thread = {.handle = CU_STREAM_PER_THREAD_HANDLE}, any_stream = {.any_stream = true};
     int version, devices;
     cp_survey survey;
     CORE(cp_driver_describe(&version, &devices));
@@ -146,7 +145,7 @@ static void scenario(cp_stream first, cp_stream second, cp_stream foreign) {
     block input = take(second, 2000), output = {0};
     drop(take(first, 30 * CP_MIB), first);
     CUgraphExec graph = capture(second, input, &output);
-    drop(take(unseen, 2000), unseen);
+    drop(take(any_stream, 2000), any_stream);
     trim(&first.handle);
     block later = take(first, 2000);
     OK(cusim_drain_stream(handle_of(first)));
@@ -158,11 +157,51 @@ static void scenario(cp_stream first, cp_stream second, cp_stream foreign) {
     drop(kept, legacy);
 }
 
+static void read_all(const block *blocks, int count, cp_stream stream) {
+    cusim_drain();
+    for (int i = 0; i < count; i++) queue_read(reads, blocks[i], stream);
+}
+
+/* Whatever fails, every live byte is read back after each step. */
+static void relocation_scenario(cp_stream first, cp_stream second) {
+    block blocks[4];
+    uint64_t gained;
+    for (int i = 0; i < 2; i++) blocks[i] = take(first, 8 * CP_MIB);
+    for (int i = 0; i < 2; i++) drop(blocks[i], first);
+    for (int i = 0; i < 3; i++) blocks[i] = take(first, i == 1 ? 6 * CP_MIB : 2 * CP_MIB);
+    drop(blocks[1], first);
+    blocks[1] = take(second, 4000);
+    if (!pool) return;
+    CORE(cp_pool_compact(pool, 1, &gained));
+    read_all(blocks, 3, second);
+    cp_pool_set_limit(pool, pool->backing.held); /* so the rest goes by way of the host */
+    CORE(cp_pool_compact(pool, UINT64_MAX, &gained));
+    CHECK(fault.fired || (gained && pool->space.copied_bytes && !pool->backing.host_held));
+    read_all(blocks, 3, first);
+    blocks[3] = take(first, 8 * CP_MIB);
+    CHECK(fault.fired || (pool->backing.host_held && pool->backing.host_held < 8 * CP_MIB));
+    cp_pool_set_limit(pool, 0);
+    if (blocks[0].span) CORE(cp_pool_offload(pool, &blocks[0].address, 1));
+    read_all(blocks, 4, first);
+    CORE(cp_pool_restore(pool, NULL, 0));
+    CHECK(fault.fired || !pool->backing.host_held);
+    read_all(blocks, 4, first);
+    cusim_drain();
+    for (int i = 0; i < 4; i++) drop(blocks[i], first);
+    cp_pool_set_limit(pool, 0);
+}
+
 /* A block that was freed into a graph which the driver would not let the pool watch is never reused, by design. */
 static void forgive_unwatched_blocks(void) {
-    for (cp_span *span = pool ? pool->space.order.pending : NULL; span; span = span->next_pending) {
-        CHECK(!span->forever || (fault.lasting && fault.fired_in_capture));
+    cp_span *span = pool ? pool->order.captured : NULL;
+    if (span) pool->order.captured = NULL;
+    for (cp_span *next; span; span = next) {
+        CHECK(!span->forever || (fault.forever && fault.fired_in_capture));
+        next = span->next_pending;
         span->forever = false;
+        if (span->any_stream) pool->order.any_stream_bytes -= span->size;
+        pool->order.tick++;
+        cp_order_hold(&pool->order, span);
     }
 }
 
@@ -174,21 +213,25 @@ static bool close_registry(void) {
     return closed;
 }
 
-static void run(int call, uint64_t nth, bool lasting) {
+static void run(int call, uint64_t nth, bool forever) {
     const char *name = call == HOST ? "host allocation" : call == ANY ? "call" : cusim_call_name(call);
-    snprintf(doing, sizeof doing, "Failing %s %llu %s", name, (unsigned long long)nth, lasting ? "for good" : "once");
+    snprintf(doing, sizeof doing, "Failing %s %llu %s", name, (unsigned long long)nth, forever ? "for good" : "once");
     memset(&fault, 0, sizeof fault);
     struct cusim_stats before, after;
     cusim_get_stats(&before);
     cp_options options = options_for(backend);
     if (backend == CP_MANAGED || backend == CP_PINNED) options.limit = CAPACITY;
+    if (relocating) options.overflow = CAPACITY;
     CHECK((registry = cp_registry_new(&options)));
     pool = NULL;
     fault.call = call;
     fault.left = nth;
-    fault.lasting = lasting;
+    fault.forever = forever;
     cp_stream streams[] = {new_stream(true, 1), new_stream(true, 1), new_stream(false, 1)};
-    scenario(streams[0], streams[1], streams[2]);
+    if (relocating)
+        relocation_scenario(streams[0], streams[1]);
+    else
+        scenario(streams[0], streams[1], streams[2]);
     cusim_drain();
     CHECK(!wrong_reads(reads));
     forgive_unwatched_blocks();
@@ -212,15 +255,17 @@ static void run(int call, uint64_t nth, bool lasting) {
     CHECK(!report_violations());
     cusim_get_stats(&after);
     CHECK(after.held[0] == before.held[0] && after.pinned == before.pinned && after.reserved == before.reserved);
+    CHECK(after.host == before.host);
     CHECK(after.events == before.events && after.handles == before.handles && after.mappings == before.mappings);
-    CHECK(after.user_objects == before.user_objects || (call == ANY && lasting));
+    CHECK(after.user_objects == before.user_objects || (call == ANY && forever));
 }
 
 int main(int count, char **arguments) {
     CHECK(count == 2);
-    backend = (cp_backend)atoi(arguments[1]);
+    relocating = !strcmp(arguments[1], "relocation");
+    backend = relocating ? CP_VMM : (cp_backend)atoi(arguments[1]);
     while (cusim_call_name(calls)) CHECK(++calls < MOST_CALLS);
-    configure(2, CAPACITY);
+    configure(2, relocating ? 16384 * CP_MIB : CAPACITY); /* a small device has one-page chunks */
     use_device(0);
     reads = new_log();
     run(ANY, 0, false); /* the first run alone retains contexts */
@@ -232,8 +277,11 @@ int main(int count, char **arguments) {
         if (made_by_core[call]) printf("%s\n", cusim_call_name(call));
         for (uint64_t nth = 1; nth <= made_by_core[call]; nth++, runs += 3) {
             run(call, nth, false);
-            run(call, nth, true);
-            run(ANY, ++total, true);
+            /* Once the old mapping is undone, nothing helps against a driver that never maps again. */
+            const char *name = cusim_call_name(call);
+            bool maps = !strcmp(name, "cuMemMap") || !strcmp(name, "cuMemSetAccess");
+            if (!relocating || !maps) run(call, nth, true);
+            if (!relocating) run(ANY, ++total, true);
         }
     }
     total = host_allocations + 1; /* the registry's own is made outside the scenario */

@@ -24,15 +24,15 @@ void use_device(int device) {
 }
 
 cp_options options_for(cp_backend backend) {
-    return (cp_options){.backend = backend, .cache_limit = UINT64_MAX, .slack = 0.01};
+    return (cp_options){.backend = backend, .cache_limit = UINT64_MAX, .slack = 0.01, .move_budget = 0.02};
 }
 
-cp_stream new_stream(bool lasting, unsigned flags) {
+cp_stream new_stream(bool owned, unsigned flags) {
     CUstream handle;
     CUdevice device;
     OK(cuCtxGetDevice(&device));
     OK(cuStreamCreate(&handle, flags));
-    return (cp_stream){.handle = (uintptr_t)handle, .device = device, .lasting = lasting};
+    return (cp_stream){.handle = (uintptr_t)handle, .device = device, .owned = owned};
 }
 
 block block_of(cp_span *span, uint64_t size) {

@@ -33,7 +33,7 @@ typedef struct {
 void configure(int devices, uint64_t capacity);
 void use_device(int device);
 cp_options options_for(cp_backend backend);
-cp_stream new_stream(bool lasting, unsigned flags);
+cp_stream new_stream(bool owned, unsigned flags);
 static inline CUstream handle_of(cp_stream stream) { return (CUstream)stream.handle; }
 
 block block_of(cp_span *span, uint64_t size);

@@ -11,7 +11,7 @@ static const cp_stream legacy = {0};
 /* Everything is written and read by work that stays queued. */
 static block take(cp_stream stream) {
     cp_span *span;
-    cp_status status = cp_pool_allocate(pool, SIZE, &stream, 0, false, &span);
+    cp_status status = cp_pool_allocate(pool, SIZE, &stream, 0, CP_FIRST_TRY, &span);
     if (status) printf("refused: %s\n", cp_error());
     block taken = block_of(status ? NULL : span, SIZE);
     fill(taken, stream, pool->device < 0);
@@ -48,6 +48,13 @@ static block read_on_second_stream(void) {
     return shared;
 }
 
+/* The pool never hears of the second stream. */
+static void reuse_under_unknown_work(void) {
+    drop(read_on_second_stream(), first);
+    OK(cusim_drain_stream(handle_of(first)));
+    overtake(new_stream(true, CU_STREAM_NON_BLOCKING));
+}
+
 static void recorded_stream(void) {
     block shared = read_on_second_stream();
     OK(cp_pool_record(pool, shared.span, 0, &second));
@@ -75,11 +82,14 @@ static void reused_handle(void) {
 }
 
 static void dead_handle(void) {
-    use_and_destroy_a_stream();
+    cp_stream foreign = new_stream(false, CU_STREAM_NON_BLOCKING);
+    block taken = take(foreign);
+    OK(cuStreamDestroy_v2(handle_of(foreign)));
+    drop(taken, first);
     take(first);
 }
 
-static void trim_under_unseen_work(void) {
+static void trim_under_unknown_work(void) {
     drop(read_on_second_stream(), first);
     OK(cp_pool_trim(pool, NULL));
 }
@@ -135,7 +145,7 @@ static void pinned_reuse(void) {
 
 static void miss_during_capture(void) {
     drop(take(first), first);
-    begin_capture(first, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    OK(cuStreamBeginCapture_v2(handle_of(first), CU_STREAM_CAPTURE_MODE_GLOBAL)); /* unannounced */
     take(second);
     launch(end_capture(first));
 }
@@ -149,6 +159,7 @@ static void trim_during_capture(void) {
 
 static void another_device_is_current(void) {
     cp_stream foreign = new_stream(false, CU_STREAM_NON_BLOCKING);
+    drop(take(foreign), foreign);
     block taken = take(foreign);
     use_device(1);
     drop(taken, foreign);
@@ -160,18 +171,31 @@ int main(int count, char **arguments) {
         void (*run)(void);
     } hazards[] = {
 #define X(name) {#name, name}
-        X(reuse_by_another_stream), X(reuse_when_short),    X(recorded_stream),
-        X(freeing_stream),          X(reused_handle),       X(dead_handle),
-        X(trim_under_unseen_work),  X(peer_access),         X(trim_under_peer_work),
-        X(graph_temporary),         X(graph_input),         X(pinned_reuse),
-        X(miss_during_capture),     X(trim_during_capture), X(another_device_is_current),
+        X(reuse_by_another_stream),
+        X(reuse_when_short),
+        X(reuse_under_unknown_work),
+        X(recorded_stream),
+        X(freeing_stream),
+        X(reused_handle),
+        X(dead_handle),
+        X(trim_under_unknown_work),
+        X(peer_access),
+        X(trim_under_peer_work),
+        X(graph_temporary),
+        X(graph_input),
+        X(pinned_reuse),
+        X(miss_during_capture),
+        X(trim_during_capture),
+        X(another_device_is_current),
     };
     size_t chosen = 0;
     CHECK(count == 2);
     while (strcmp(hazards[chosen].name, arguments[1])) CHECK(++chosen < COUNT(hazards));
     configure(2, 1024 * CP_MIB);
     use_device(0);
-    cp_options options = options_for(hazards[chosen].run == pinned_reuse ? CP_PINNED : CP_VMM);
+    void (*run)(void) = hazards[chosen].run;
+    bool pinned = run == pinned_reuse || run == dead_handle || run == another_device_is_current;
+    cp_options options = options_for(pinned ? CP_PINNED : CP_VMM);
     OK(cp_pool_open(&options, 0, &pool));
     reads = new_log();
     first = new_stream(true, CU_STREAM_NON_BLOCKING);

@@ -1,12 +1,12 @@
 /* The heap against a model that keeps one entry for each unit of address, and finds the best fit by looking at all. */
 #include "harness.h"
 
-enum { SEGMENTS = 4, LENGTH = 300, UNITS = SEGMENTS * LENGTH, SHELVES = 3, LIVE = -1, ABSENT = -2 };
+enum { SEGMENTS = 4, LENGTH = 300, UNITS = SEGMENTS * LENGTH, LISTS = 3, LIVE = -1, ABSENT = -2 };
 
 static cp_heap heap;
-static cp_shelf shelves[SHELVES];
-static int shelf_at[UNITS];
-static uint64_t stamp_at[UNITS], unit, seed;
+static cp_free_list lists[LISTS];
+static int list_at[UNITS];
+static uint64_t tick_at[UNITS], unit, seed;
 static cp_span *live_at[UNITS];
 
 /* The segments touch, so only their edges keep ranges from merging across them. */
@@ -16,28 +16,28 @@ static int below(int bound) { return (int)(next_random(&seed) % (uint64_t)bound)
 
 static int run_end(int at) {
     int end = at + 1;
-    while (end % LENGTH && shelf_at[end] == shelf_at[at]) end++;
+    while (end % LENGTH && list_at[end] == list_at[at]) end++;
     return end;
 }
 
 static int run_start(int at) {
-    while (at % LENGTH && shelf_at[at - 1] == shelf_at[at]) at--;
+    while (at % LENGTH && list_at[at - 1] == list_at[at]) at--;
     return at;
 }
 
-static void mark(int start, int end, int shelf, uint64_t stamp) {
-    for (int at = start; at < end; at++) shelf_at[at] = shelf, stamp_at[at] = stamp;
-    if (shelf < 0) return;
+static void mark(int start, int end, int list, uint64_t tick) {
+    for (int at = start; at < end; at++) list_at[at] = list, tick_at[at] = tick;
+    if (list < 0) return;
     start = run_start(start), end = run_end(start);
-    for (int at = start; at < end; at++) stamp = CP_MAX(stamp, stamp_at[at]);
-    for (int at = start; at < end; at++) stamp_at[at] = stamp;
+    for (int at = start; at < end; at++) tick = CP_MAX(tick, tick_at[at]);
+    for (int at = start; at < end; at++) tick_at[at] = tick;
 }
 
 static cp_span *range_at(int at) {
-    int start = run_start(at), shelf = shelf_at[at];
+    int start = run_start(at), list = list_at[at];
     uint64_t size = (uint64_t)(run_end(at) - start) * unit;
-    cp_span *span = cp_shelf_find(&shelves[shelf], zone_of(at), size, address_of(start));
-    CHECK(span && span->address == address_of(start) && span->size == size && span->stamp == stamp_at[at]);
+    cp_span *span = cp_list_find(&lists[list], zone_of(at), size, address_of(start));
+    CHECK(span && span->address == address_of(start) && span->size == size && span->freed_at == tick_at[at]);
     return span;
 }
 
@@ -48,60 +48,69 @@ static void take(cp_span *from, int start, int length) {
 }
 
 static void take_best_fit(void) {
-    int shelf = below(SHELVES), zone = below(CP_ZONES), length = 1 + below(1 << below(8)), best = -1;
+    int list = below(LISTS), zone = below(CP_ZONES), length = 1 + below(1 << below(8)), best = -1;
     for (int at = 0; at < UNITS; at = run_end(at))
-        if (shelf_at[at] == shelf && zone_of(at) == zone && run_end(at) - at >= length &&
+        if (list_at[at] == list && zone_of(at) == zone && run_end(at) - at >= length &&
             (best < 0 || run_end(at) - at < run_end(best) - best))
             best = at;
-    cp_span *span = cp_shelf_find(&shelves[shelf], zone, (uint64_t)length * unit, 0);
+    cp_span *span = cp_list_find(&lists[list], zone, (uint64_t)length * unit, 0);
     CHECK(span == (best < 0 ? NULL : range_at(best)));
     if (span) take(span, best, length);
 }
 
-static void take_across_shelves(void) {
+static void find_largest_below(void) {
+    int list = below(LISTS), zone = below(CP_ZONES), length = 1 + below(1 << below(9)), best = -1;
+    for (int at = 0; at < UNITS; at = run_end(at))
+        if (list_at[at] == list && zone_of(at) == zone && run_end(at) - at < length &&
+            (best < 0 || run_end(at) - at >= run_end(best) - best))
+            best = at;
+    CHECK(cp_list_find_before(&lists[list], zone, (uint64_t)length * unit, 0) == (best < 0 ? NULL : range_at(best)));
+}
+
+static void take_across_lists(void) {
     int start = below(UNITS), end = start + 1;
-    if (shelf_at[start] < 0) return;
-    while (end % LENGTH && shelf_at[end] >= 0 && below(16)) end++;
+    if (list_at[start] < 0) return;
+    while (end % LENGTH && list_at[end] >= 0 && below(16)) end++;
     take(range_at(start), start, end - start);
 }
 
 static void put(int from) {
     while (from < UNITS && !live_at[from]) from++;
     if (from == UNITS) return;
-    int shelf = below(SHELVES);
-    uint64_t stamp = (uint64_t)below(100);
-    mark(from, from + (int)(live_at[from]->size / unit), shelf, stamp);
-    cp_span *range = cp_heap_put(&heap, live_at[from], &shelves[shelf], stamp);
+    int list = below(LISTS);
+    uint64_t tick = (uint64_t)below(100);
+    mark(from, from + (int)(live_at[from]->size / unit), list, tick);
+    cp_span *range = cp_heap_put(&heap, live_at[from], &lists[list], tick);
     CHECK(range == range_at(from));
     live_at[from] = NULL;
 }
 
-static void reshelve(int from, int to, uint64_t until) {
-    uint64_t stamp = (uint64_t)below(100);
-    cp_heap_reshelve(&heap, &shelves[from], until, &shelves[to], stamp);
+static void transfer(int from, int to, uint64_t until) {
+    bool keep_ticks = below(2);
+    cp_heap_transfer(&heap, &lists[from], until, &lists[to], keep_ticks);
     for (int at = 0; at < UNITS; at = run_end(at))
-        if (shelf_at[at] == from && stamp_at[at] <= until) mark(at, run_end(at), to, stamp);
+        if (list_at[at] == from && tick_at[at] <= until) mark(at, run_end(at), to, keep_ticks ? tick_at[at] : 0);
 }
 
 static void add_or_remove(int start) {
-    if (shelf_at[start] == ABSENT) {
-        cp_heap_add(&heap, address_of(start), LENGTH * unit, zone_of(start), &shelves[0]);
+    if (list_at[start] == ABSENT) {
+        cp_heap_add(&heap, address_of(start), LENGTH * unit, zone_of(start), &lists[0]);
         mark(start, start + LENGTH, 0, 0);
-    } else if (shelf_at[start] != LIVE) {
-        CHECK(cp_is_whole(range_at(start)) == (run_end(start) == start + LENGTH));
-        if (!cp_is_whole(range_at(start))) return;
-        cp_heap_remove(&heap, range_at(start));
+    } else if (list_at[start] != LIVE) {
+        CHECK(cp_is_whole_segment(range_at(start)) == (run_end(start) == start + LENGTH));
+        if (!cp_is_whole_segment(range_at(start))) return;
+        cp_heap_remove(&heap, cp_heap_take(&heap, range_at(start), address_of(start), LENGTH * unit));
         mark(start, start + LENGTH, ABSENT, 0);
     }
 }
 
 static void compare(void) {
-    size_t counts[SHELVES] = {0};
+    uint64_t bytes[LISTS] = {0};
     for (int at = 0; at < UNITS; at = run_end(at))
-        if (shelf_at[at] >= 0) counts[range_at(at)->shelf - shelves]++;
+        if (list_at[at] >= 0) bytes[range_at(at)->list - lists] += range_at(at)->size;
     CHECK(!cp_heap_check(&heap));
-    for (int shelf = 0; shelf < SHELVES; shelf++) CHECK(shelves[shelf].count == counts[shelf]);
-    for (int shelf = 0; shelf < SHELVES; shelf++) CHECK(!cp_shelf_check(&shelves[shelf]));
+    for (int list = 0; list < LISTS; list++) CHECK(lists[list].bytes == bytes[list]);
+    for (int list = 0; list < LISTS; list++) CHECK(!cp_list_check(&lists[list]));
 }
 
 int main(void) {
@@ -114,23 +123,24 @@ int main(void) {
         for (int step = 0; step < 6000; step++) {
             snprintf(doing, sizeof doing, "Round %zu, step %d", round, step);
             CHECK(cp_heap_reserve(&heap, 2));
-            int choice = below(100), shelf = below(SHELVES);
+            int choice = below(100), list = below(LISTS);
             if (choice < 40)
                 take_best_fit();
             else if (choice < 50)
-                take_across_shelves();
+                take_across_lists();
             else if (choice < 94)
                 put(below(UNITS));
             else if (choice < 96)
-                reshelve(shelf, (shelf + 1) % SHELVES, (uint64_t)below(100));
+                transfer(list, (list + 1) % LISTS, (uint64_t)below(100));
             else
                 add_or_remove(below(SEGMENTS) * LENGTH);
+            if (step % 4 == 0) find_largest_below();
             if (step % 16 == 0) compare();
         }
         for (int at = 0; at < UNITS; at++) put(at);
-        for (int shelf = 1; shelf < SHELVES; shelf++) reshelve(shelf, 0, UINT64_MAX);
+        for (int list = 1; list < LISTS; list++) transfer(list, 0, UINT64_MAX);
         for (int start = 0; start < UNITS; start += LENGTH)
-            if (shelf_at[start] != ABSENT) add_or_remove(start);
+            if (list_at[start] != ABSENT) add_or_remove(start);
         compare();
         CHECK(heap.ring.next == &heap.ring);
         cp_heap_destroy(&heap);

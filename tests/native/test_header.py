@@ -9,12 +9,17 @@ import nvidia
 
 CONSTANTS = {
     "CU_OUT_OF_MEMORY": "CUDA_ERROR_OUT_OF_MEMORY",
+    "CU_NOT_INITIALIZED": "CUDA_ERROR_NOT_INITIALIZED",
+    "CU_INVALID_CONTEXT": "CUDA_ERROR_INVALID_CONTEXT",
+    "CU_CONTEXT_DESTROYED": "CUDA_ERROR_CONTEXT_IS_DESTROYED",
+    "CU_TOO_MANY_PEERS": "CUDA_ERROR_TOO_MANY_PEERS",
+    "CU_ATTRIBUTE_HOST_NODE": "CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID",
+    "CU_LOCATION_HOST_NODE": "CU_MEM_LOCATION_TYPE_HOST_NUMA",
+    "CU_UNSUPPORTED": "CUDA_ERROR_NOT_SUPPORTED",
     "CU_NOT_READY": "CUDA_ERROR_NOT_READY",
     "CU_CAPTURE_IMPLICIT": "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
     "CU_STREAM_LEGACY_HANDLE": "(size_t)CU_STREAM_LEGACY",
     "CU_STREAM_PER_THREAD_HANDLE": "(size_t)CU_STREAM_PER_THREAD",
-    "CU_STREAM_NON_BLOCKING_FLAG": "CU_STREAM_NON_BLOCKING",
-    "CU_UNSUPPORTED": "CUDA_ERROR_NOT_SUPPORTED",
     "CU_CAPTURE_ACTIVE": "CU_STREAM_CAPTURE_STATUS_ACTIVE",
     "CU_CAPTURE_MODE_RELAXED": "CU_STREAM_CAPTURE_MODE_RELAXED",
     "CU_ATTRIBUTE_VMM": "CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED",
@@ -41,7 +46,7 @@ LAYOUTS = {
 
 def test_the_cores_declarations_match_cuda_h(csrc):
     header = next(path for folder in nvidia.__path__ for path in Path(folder).glob("*/include/cuda.h"))
-    theirs, ours = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.DOTALL), (csrc / "driver.h").read_text()
+    theirs, ours = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.DOTALL), (csrc / "core/driver.h").read_text()
     assert set(re.findall(r"^ +(CU_\w+) =", ours, re.MULTILINE)) == set(CONSTANTS)
     source = f'#include "{header}"\n#include "{csrc}/core/driver.h"\n'
     source += "".join(f'_Static_assert((int){a} == (int){b}, "{a}");\n' for a, b in (CONSTANTS | LAYOUTS).items())

@@ -18,7 +18,7 @@ def test_the_heap_agrees_with_a_naive_best_fit(asan):
 
 
 def test_each_of_the_validators_detectors_fires(asan, csrc):
-    source = (csrc / "heap.c").read_text() + (csrc / "inspect.c").read_text()
+    source = (csrc / "core/heap.c").read_text() + (csrc / "core/inspect.c").read_text()
     detectors = set(re.findall(r'(?:return|:) "([^"]+)";', source))
     assert set(asan.run("validator", leaks=True).splitlines()) == detectors
 
@@ -34,8 +34,9 @@ def test_32_threads_share_a_pool(request, sanitizer, backend, cache_limit):
 def test_every_driver_call_and_host_allocation_can_fail(asan, csrc):
     asan.link("faults", None)
     with ThreadPoolExecutor(2) as workers:
-        outputs = workers.map(lambda backend: asan.run("faults", backend), BACKENDS.values())
+        outputs = workers.map(lambda backend: asan.run("faults", backend), [*BACKENDS.values(), "relocation"])
     failed = {line for output in outputs for line in output.splitlines()}
-    table = {f"cu{name}" for name in re.findall(r"^ +X\((\w+),", (csrc / "driver.h").read_text(), re.MULTILINE)}
-    # These are made only once another call has failed, so they fail in the runs where all calls do.
-    assert table - failed == {"cuGetErrorName", "cuUserObjectRelease"}
+    table = {f"cu{name}" for name in re.findall(r"^ +X\((\w+),", (csrc / "core/driver.h").read_text(), re.MULTILINE)}
+    # Two are made only once another call has failed, so they fail in the runs where all calls do. The third is for
+    # a thread with no context.
+    assert table - failed == {"cuGetErrorName", "cuUserObjectRelease", "cuCtxSetCurrent"}

@@ -38,23 +38,23 @@ static void let_go(stream_object *object) {
     free(object);
 }
 
-static cp_stream lend(worker *self) {
+static cp_stream add_allocation(worker *self) {
     cp_stream stream = self->current->stream;
     self->current->references++;
-    stream.keeper = self->current;
+    stream.stream_ref = self->current;
     return stream;
 }
 
-static void collect_keepers(cp_pool *pool) {
-    for (stream_object *object; (object = cp_pool_next_keeper(pool));) let_go(object);
+static void collect_stream_refs(cp_pool *pool) {
+    for (stream_object *object; (object = cp_pool_next_stream_ref(pool));) let_go(object);
 }
 
 static block take(worker *self, uint64_t size) {
-    cp_stream stream = lend(self);
+    cp_stream stream = add_allocation(self);
     cp_span *span = cp_pool_try_allocate(self->pool, size, stream.handle, 0);
-    cp_status status = span ? CP_OK : cp_pool_allocate(self->pool, size, &stream, 0, false, &span);
-    let_go(stream.keeper);
-    collect_keepers(self->pool);
+    cp_status status = span ? CP_OK : cp_pool_allocate(self->pool, size, &stream, 0, CP_FIRST_TRY, &span);
+    let_go(stream.stream_ref);
+    collect_stream_refs(self->pool);
     CHECK(status == CP_OK || status == CP_NO_MEMORY);
     atomic_fetch_add_explicit(status ? &refused : &allocated, 1, memory_order_relaxed);
     block taken = block_of(status ? NULL : span, size);
@@ -64,10 +64,10 @@ static block take(worker *self, uint64_t size) {
 
 static void drop(worker *self, block *block) {
     if (!block->span) return;
-    cp_stream stream = lend(self);
+    cp_stream stream = add_allocation(self);
     queue_read(self->reads, *block, stream);
     if (!cp_pool_try_free(self->pool, block->span, stream.handle)) cp_pool_free(self->pool, block->span, &stream, 1);
-    let_go(stream.keeper);
+    let_go(stream.stream_ref);
     block->span = NULL;
 }
 
@@ -84,9 +84,9 @@ static void swap_with_mailbox(worker *self, block *mine) {
     struct mailbox *box = &mailboxes[next_random(&self->random) % MAILBOXES];
     CUstream stream = handle_of(self->current->stream);
     if (mine->span) {
-        cp_stream named = lend(self);
+        cp_stream named = add_allocation(self);
         OK(cp_pool_record(self->pool, mine->span, 0, &named));
-        let_go(named.keeper);
+        let_go(named.stream_ref);
     }
     pthread_mutex_lock(&box->lock);
     block theirs = box->block;
@@ -142,7 +142,7 @@ static void step(worker *self) {
 static void close_registry(void) {
     CHECK(cp_registry_close(registry));
     for (int device = 0; device < DEVICES; device++)
-        if (registry->pools[device]) collect_keepers(registry->pools[device]);
+        if (registry->pools[device]) collect_stream_refs(registry->pools[device]);
     cp_registry_destroy(registry);
 }
 

@@ -25,7 +25,7 @@ static void report(void) {
 
 static cp_span *take(cp_stream stream, uint64_t size) {
     cp_span *span;
-    OK(cp_pool_allocate(pool, size, &stream, 0, false, &span));
+    OK(cp_pool_allocate(pool, size, &stream, 0, CP_FIRST_TRY, &span));
     return span;
 }
 
@@ -39,37 +39,39 @@ int main(void) {
     cp_span *pending = take(legacy, 512), *idle = pending->next;
     cp_pool_free(pool, range, &legacy, 1);
     cp_pool_free(pool, pending, &other, 1);
-    cp_order *order = &pool->space.order;
-    cp_shelf *shelf = range->shelf;
-    cp_chunks *chunks = &pool->space.backing.chunks;
-    cp_chunk *last = &chunks->items[chunks->count - 1];
+    cp_order *order = &pool->order;
+    cp_free_list *list = range->list;
+    cp_chunk *first = cp_chunk_from(&pool->backing, 0), *chunk = cp_chunk_at(&pool->backing, live->address);
 
     DAMAGE(live->previous, fence);
     DAMAGE(live->previous->size, live->previous->size + 512);
     DAMAGE(live->size, 1024);
     DAMAGE(live->size, 500);
-    DAMAGE(live->zone, CP_LARGE);
-    WITH(fence->state, CP_FREE, report());
-    DAMAGE(range->shelf, &order->idle.shelf);
+    DAMAGE(live->home_zone, CP_LARGE);
+    WITH(fence->list, list, WITH(fence->state, CP_FREE, report()));
+    DAMAGE(range->list, &order->idle);
 
-    DAMAGE(shelf->zones[CP_LARGE].rows, 1);
+    DAMAGE(list->zones[CP_LARGE].rows, 1);
     DAMAGE(range->state, CP_LIVE);
     DAMAGE(idle->state, CP_LIVE);
-    DAMAGE(shelf->count, 2);
+    DAMAGE(list->bytes, 2);
 
-    DAMAGE(last->address, last[-1].address);
-    DAMAGE(pool->space.backing.held, 0);
-    DAMAGE(last->address, last->address + 512);
-    pool->space.backing.held += 512;
-    WITH(last->size, last->size + 512, report());
-    pool->space.backing.held -= 512;
+    DAMAGE(first->extent.size, first->extent.size + 512);
+    DAMAGE(pool->backing.held, 0);
+    DAMAGE(chunk->extent.address, chunk->extent.address + 512);
+    DAMAGE(live->state, CP_STALE);
+    pool->backing.held += 512;
+    WITH(chunk->extent.size, chunk->extent.size + 512, report());
+    pool->backing.held -= 512 + chunk->extent.size;
+    WITH(pool->backing.host_held, chunk->extent.size, WITH(chunk->on_host, true, report()));
+    pool->backing.held += chunk->extent.size;
 
-    DAMAGE(pool->legacy->freed, 0);
+    DAMAGE(pool->legacy->last_free, 0);
     DAMAGE(pending->state, CP_LIVE);
     DAMAGE(order->pending, NULL);
-    DAMAGE(order->users.count, 9);
-    DAMAGE(pool->legacy->blocks, 99);
-    DAMAGE(pending->unseen, 1);
+    DAMAGE(order->owners.count, 9);
+    DAMAGE(pool->legacy->references, 99);
+    DAMAGE(pending->any_stream, 1);
     DAMAGE(pool->counters.live_bytes, 0);
     check_pool(pool);
 }

@@ -1,0 +1,141 @@
+#include "policy.h"
+
+/* Unspent time adds up for this long, so the default budget of 0.02 allows a burst of 0.2 s. */
+#define BURST_NANOSECONDS 10e9
+/* Undoing a mapping later costs about half as much again. That is charged in advance. */
+#define WITH_UNDOING 1.6
+/* Each move raises the allowance a little, so that a job which keeps moving the same memory settles down. */
+#define EARNED_PER_BYTE_MOVED 0.0175
+#define MOST_EARNED 0.25 /* of the peak */
+
+static uint64_t peak(const cp_policy *policy) { return CP_MAX(policy->peak_live, policy->wanted_live); }
+
+static double burst(const cp_policy *policy) { return policy->move_budget * BURST_NANOSECONDS; }
+
+/* When the peak rises, the program is growing anyway and not going round in circles. So each 2 bytes of rise cancel 1
+ * that was earned. */
+static double earned(const cp_policy *policy) {
+    double bytes = policy->earned - (double)cp_excess(peak(policy), policy->earned_at) / 2;
+    return CP_MAX(0, CP_MIN(bytes, (double)peak(policy) * MOST_EARNED));
+}
+
+/* The bytes that the pool may hold before it moves idle chunks in place of making new ones. */
+static double allowance(const cp_policy *policy) { return (double)peak(policy) * (1 + policy->slack) + earned(policy); }
+
+/* Moves that a full device forces can cost any amount. They leave a debt of one burst at most. */
+static void charge(cp_policy *policy, uint64_t nanoseconds) {
+    policy->credit = CP_MAX(policy->credit - (double)nanoseconds * WITH_UNDOING, -burst(policy));
+}
+
+/* What happened */
+
+void cp_policy_init(cp_policy *policy, const cp_options *options, uint64_t page, uint64_t total) {
+    *policy = (cp_policy){.slack = options->slack, .move_budget = options->move_budget, .page = page};
+    policy->capacity = policy->total = total;
+    policy->credit = burst(policy);
+    policy->cheapest_chunk = UINT64_MAX;
+}
+
+void cp_policy_note_limit(cp_policy *policy, uint64_t limit) {
+    policy->capacity = limit ? CP_MIN(limit, policy->total) : policy->total;
+}
+
+void cp_policy_note_miss(cp_policy *policy, uint64_t live, uint64_t now) {
+    policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
+    policy->wanted_live = live;
+    if (now <= policy->credited_at) return;
+    policy->credit = CP_MIN(policy->credit + (double)(now - policy->credited_at) * policy->move_budget, burst(policy));
+    policy->credited_at = now;
+}
+
+void cp_policy_note_trim(cp_policy *policy, uint64_t live) {
+    policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
+    policy->peak_live = live;
+    policy->earned = 0;
+    policy->large_excess = policy->straddles = 0;
+}
+
+void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds) {
+    policy->earned = earned(policy) + (double)size * EARNED_PER_BYTE_MOVED;
+    policy->earned_at = peak(policy);
+    charge(policy, nanoseconds);
+}
+
+/* The bytes of a block cost what they cost. Cutting it into chunks adds only the fixed part of each call. */
+void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra, uint64_t nanoseconds) {
+    policy->record_held = CP_MAX(policy->record_held, held);
+    policy->cheapest_chunk = CP_MIN(policy->cheapest_chunk, nanoseconds);
+    if (extra) charge(policy, policy->cheapest_chunk);
+    if (zone == CP_LARGE) policy->large_excess = cp_excess(held, peak(policy));
+}
+
+void cp_policy_note_straddle(cp_policy *policy) { policy->straddles++; }
+
+/* Growing, moving and sharing */
+
+bool cp_policy_may_grow(const cp_policy *policy, uint64_t held) { return (double)held <= allowance(policy); }
+
+bool cp_policy_can_afford_move(const cp_policy *policy) { return policy->credit > 0; }
+
+bool cp_policy_is_crowded(const cp_policy *policy, uint64_t device_free) { return device_free < policy->total / 10; }
+
+/* Sharing splits a range that large blocks may want again. Small results that pile up raise the peak as they come, and
+ * may grow. Once they get a twentieth ahead of it, they are replacing the large blocks. */
+bool cp_policy_should_share(const cp_policy *policy, uint64_t held) {
+    return held > peak(policy) + policy->large_excess + peak(policy) / 20 + policy->page;
+}
+
+/* One small block can pin a whole chunk. So a smaller zone takes a large chunk only when growing has cost as much. */
+uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held) {
+    double over = (double)held - allowance(policy);
+    return zone == CP_LARGE ? cp_policy_standard_chunk(policy) : over > 0 ? (uint64_t)over : 0;
+}
+
+/* Packing blocks end to end saves half a page each. But a straddling block that outlives its neighbours pins one page
+ * more than it would in CuPy's pool, and all such pages together must stay a small share. */
+bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size) {
+    return size >= 64 * policy->page || policy->straddles * policy->page < 8 * CP_MIB + peak(policy) / 50;
+}
+
+/* Sizes */
+
+/* A driver call costs about the same for any size, so small chunks waste time. But each live block can pin parts of
+ * two chunks, so large ones waste memory. */
+uint64_t cp_policy_standard_chunk(const cp_policy *policy) {
+    uint64_t size = CP_MAX(16 * CP_MIB, CP_MAX(policy->record_live, peak(policy)) / 128);
+    return CP_MAX(policy->page, cp_round_down(CP_MIN(size, policy->capacity / 768), policy->page));
+}
+
+uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t need, uint64_t unused, uint64_t held,
+                              uint64_t room) {
+    uint64_t page = policy->page;
+    /* A program that trims in every step pays for each chunk again and again. */
+    bool regrowing = held + need <= policy->record_held + policy->record_held / 8;
+    if (regrowing && !cp_policy_can_afford_move(policy) && need <= room) return need;
+    /* The next block may share the last page. That page is then a chunk of its own, so neither pins the other. */
+    if (need > page && unused > size / 256) need -= page;
+    uint64_t most = CP_MAX(page, cp_round_down(CP_MIN(cp_policy_standard_chunk(policy), room / 16), page));
+    uint64_t count = (need + most - 1) / most;
+    return cp_round_up(need / count, page);
+}
+
+/* Room to grow in place, and for the addresses that moved chunks leave behind. Doubling keeps the segments few. */
+uint64_t cp_policy_reservation(const cp_policy *policy, uint64_t size, uint64_t reserved) {
+    uint64_t wish = CP_MAX(64 * CP_MAX(size, policy->page), cp_zone_of(size) == CP_LARGE ? reserved : reserved / 16);
+    return CP_MIN(wish, 4 * CP_MAX(policy->capacity, size));
+}
+
+uint64_t cp_policy_headroom(const cp_policy *policy) { return CP_MIN(256 * CP_MIB, policy->total / 64); }
+
+/* Waiting */
+
+bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting) {
+    return waiting > CP_MAX(256 * CP_MIB, peak(policy));
+}
+
+/* CuPy's pool would reuse these at once. Twice the stream's peak lets one batch be filled while another is read. */
+bool cp_policy_too_much_is_pending(uint64_t pending, uint64_t live, uint64_t peak) {
+    return pending > CP_MIB && pending + live > 2 * CP_MAX(peak, live);
+}
+
+bool cp_policy_too_many_unmaps_wait(size_t deferred, size_t chunks) { return deferred > 4 * chunks + 4096; }

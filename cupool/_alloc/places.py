@@ -10,6 +10,8 @@ from cupool._util.sites import site_name, split_site
 from cupool._util.text import printable
 
 _MOST_CALLERS = 2
+_LAUNCHERS = f"{sysconfig.get_path('scripts')}/"  # such as pytest's
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
 def ipython_shell() -> Any:
@@ -28,7 +30,7 @@ def short_file(file: str) -> str:
         return file.rpartition("-packages/")[2]
     with contextlib.suppress(ValueError, OSError):  # it is elsewhere, or the working folder is gone
         return str(PurePath(file).relative_to(Path.cwd()))
-    return file.removeprefix(f"{sysconfig.get_path('stdlib')}/")
+    return file.removeprefix(_STANDARD_LIBRARY)
 
 
 def short_site(site: str) -> str:
@@ -42,6 +44,7 @@ def origin(site: str, callers: tuple[str, ...]) -> str:
     for caller in callers[:_MOST_CALLERS]:
         if frames[-1].endswith("(<module>)"):  # only an import or a cell magic calls that
             break
-        frames.append(caller)
+        if not caller.startswith(_LAUNCHERS):
+            frames.append(caller)
     first, *others = map(short_site, frames)
     return f"{first}, called from {', from '.join(others)}" if others else first

@@ -6,12 +6,14 @@ import pickle
 import re
 import subprocess
 import sys
+import sysconfig
 import types
 
 import pytest
 from support import run_python
 
 import cupool
+from cupool._alloc.places import origin
 
 MiB = 1 << 20
 
@@ -157,6 +159,11 @@ def test_a_leak_of_views_ends_a_program(tmp_path):
     assert "`cache` in __main__ holds 31 views of 1.00 MiB that keep 15.50 GiB alive: shape (512, 512), float32" in text
     assert "Grown in every step, to 15.50 GiB in 31 blocks: <string>:8 (smooth), called from <string>:15" in text
     assert advice(text).startswith("call .copy() on the views that you keep in `cache`, which would free 15.47 GiB")
+
+
+def test_a_launcher_is_not_shown_as_a_caller():
+    launcher = f"{sysconfig.get_path('scripts')}/pytest:6 (<module>)"
+    assert origin("a.py:1 (f)", ("a.py:5 (test_f)", launcher)) == "a.py:1 (f), called from a.py:5 (test_f)"
 
 
 def test_a_ring_of_arrays_has_not_grown(pool, cupy, refusal, tmp_path):

@@ -207,7 +207,7 @@ def test_deep_nesting(pool):
 def test_a_global_comes_before_an_argument(pool, monkeypatch):
     monkeypatch.setitem(globals(), "VOLUME", array())
     holder = (lambda argument: only(pool))(globals()["VOLUME"])
-    assert holder.name == "VOLUME" and holder.where.endswith("test_search.py")
+    assert holder.name == "VOLUME" and holder.where.endswith("test_holders.py")
     assert holder.also[0].startswith("`argument` in <lambda>")
 
 

@@ -1,6 +1,8 @@
 """A two-layer network of tiled matrix products that allocates nothing as it runs.
 
-Usage: python examples/plan_matmul.py [--gpu]
+Usage: python examples/plan_matmul.py [--gpu | --simulate]
+
+It runs on NumPy, or on CuPy with --gpu. --simulate is CuPy on a simulated GPU.
 """
 
 import functools
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import cupool
+import cupool.sim
 from cupool.plan import Scratch, Slot, Workspace
 
 FLOAT = np.dtype(np.float32)
@@ -105,4 +108,6 @@ def main(gpu: bool = False) -> float:
 
 
 if __name__ == "__main__":
-    main(gpu="--gpu" in sys.argv)
+    if "--simulate" in sys.argv:
+        cupool.sim.enable(kernels=True)
+    main(gpu="--gpu" in sys.argv or "--simulate" in sys.argv)

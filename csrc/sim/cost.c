@@ -1,9 +1,13 @@
-/* What calls cost, on a virtual clock: nothing sleeps. docs/simulator.md gives the sources of the figures. */
+/* What calls cost, on a virtual clock: nothing sleeps. docs/simulator.md names the GPUs behind each profile.
+ *
+ * Each peer adds half to the price of setting access and of unmapping, and in the slow profile every fourth of those
+ * stalls. cuMemAlloc and cuMemFree cost the steps of one handle, with no stalls.
+ */
 #include "cost.h"
 
 enum { STALL_NANOSECONDS = 2000000, STEPS_PER_STALL = 4, CALLS_PER_NOT_READY = 16 };
 
-/* Microseconds for one handle. */
+/* Microseconds for one handle. A profile prices cuMemCreate, Map, SetAccess, Unmap and Release, in that order. */
 struct price {
     double fixed, per_mib;
 };

@@ -105,6 +105,10 @@ struct region *sim_new_region(enum region_type type, uint64_t start, uint64_t si
     if (!region) return NULL;
     *region = (struct region){
         .span = {.start = start, .size = size}, .type = type, .id = sim_new_id(), .device = device, .chunk = chunk};
+    if (type == REGION_MAPPED) {
+        if (chunk->mapped_at && chunk->mapped_at != start) sim_stats.moved += size;
+        chunk->mapped_at = start;
+    }
     if (type != REGION_MAPPED) region->context = sim_top_context();
     sim_tree_insert(&regions, &region->span);
     ++*(type == REGION_MAPPED ? &sim_stats.mappings : &sim_stats.allocations);

@@ -21,6 +21,7 @@ struct chunk {
     int device;          /* for a chunk on the host, the creating thread's device */
     bool rdma, on_host;
     bool copied_into;
+    uint64_t mapped_at;     /* the address that it took last */
     uint64_t unmapped_from; /* the address that it left last */
     unsigned char *bytes;   /* NULL reads as zeros */
 };

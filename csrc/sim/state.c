@@ -212,7 +212,7 @@ void cusim_reset(void) {
     cusim_drain();
     cusim_reset_peak();
     LOCK_SCOPE;
-    sim_stats.waits = sim_stats.copied = 0;
+    sim_stats.waits = sim_stats.moved = sim_stats.copied = 0;
     sim_reset_costs();
     sim_kernels_launched = false;
     sim_task_failed = false;

@@ -28,7 +28,7 @@ class Stats(ctypes.Structure):
         ("held", c_uint64 * MAX_DEVICES),
         ("peak", c_uint64 * MAX_DEVICES),
         *((name, c_uint64) for name in ("pinned", "reserved", "waits", "host", "host_peak")),
-        *((name, c_uint64) for name in ("copied", "driver_nanoseconds", "active_contexts", *OBJECTS)),
+        *((name, c_uint64) for name in ("moved", "copied", "driver_nanoseconds", "active_contexts", *OBJECTS)),
     )
 
 

@@ -11,6 +11,7 @@ def gpu(cupy):
     kernels.warm_up()
     yield
     cupy.cuda.runtime.deviceSynchronize()
+    cupy.fft.config.get_plan_cache().clear()  # its work areas would count against the next pool's limit
     cupool.uninstall()
     gc.collect()
 

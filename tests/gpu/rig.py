@@ -23,6 +23,4 @@ def needs_hardware(what):
 def assert_computed(actual, expected, **tolerances):
     actual = actual.get()
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if not kernels.warm_up():
-        needs_hardware("kernel results")
     numpy.testing.assert_allclose(actual, expected, **tolerances)

@@ -8,20 +8,21 @@ import cupy
 import numpy
 import pytest
 from blocks import M, Read, allocate, contents, cycle, stream
-from gpu.rig import add, assert_computed, needs_hardware, stall
+from gpu.rig import add, assert_computed, stall
 
 import cupool
+from cupool import sim
 
 pytestmark = pytest.mark.gpu
 runtime = cupy.cuda.runtime
 MODES = [runtime.streamCaptureModeRelaxed, runtime.streamCaptureModeThreadLocal, runtime.streamCaptureModeGlobal]
 
-# Each takes NumPy or CuPy and a square matrix, and names the library that the simulator lacks.
+# Each takes NumPy or CuPy and a square matrix.
 WORKLOADS = {
-    "elementwise": (lambda xp, x: xp.sin(x) * 2 + xp.sqrt(abs(x.T)) - x.sum(axis=0), None),
-    "matmul": (lambda xp, x: x @ x.T, "cuBLAS"),
-    "fft": (lambda xp, x: xp.fft.ifft2(xp.fft.fft2(x) * 2), "cuFFT"),
-    "sort": (lambda xp, x: xp.sort(x.ravel()), "Thrust"),
+    "elementwise": lambda xp, x: xp.sin(x) * 2 + xp.sqrt(abs(x.T)) - x.sum(axis=0),
+    "matmul": lambda xp, x: x @ x.T,
+    "fft": lambda xp, x: xp.fft.ifft2(xp.fft.fft2(x) * 2),
+    "sort": lambda xp, x: xp.sort(x.ravel()),
 }
 
 
@@ -35,13 +36,11 @@ def fragment(pool):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_results_equal_numpys(pool, name):
-    workload, library = WORKLOADS[name]
-    host = numpy.random.default_rng(0).standard_normal((1536, 1536))
+    workload = WORKLOADS[name]
+    host = numpy.random.default_rng(0).standard_normal((1100, 1100))
     expected, fences = workload(numpy, host), fragment(pool)
     x = cupy.asarray(host)
     assert (x.get() == host).all() and pool.used_bytes() >= host.nbytes + len(fences) * 8 * M
-    if library:
-        needs_hardware(library)
     first = workload(cupy, x)
     pool.free_all_blocks()
     second = workload(cupy, x)
@@ -118,7 +117,7 @@ def test_a_pinned_block_is_not_reused_under_a_copy(pool):
 
 
 def test_threads_compute_on_their_own_streams(pool):
-    host = numpy.arange(2**20, dtype="i8")
+    host = numpy.arange(2**16 if sim.enabled() else 2**20, dtype="i8")
 
     def work(index):
         with stream() as own:

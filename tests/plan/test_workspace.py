@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import run_python
 
 import cupool
 from cupool.plan import BadBufferError, OutgrownError, Scratch, Slot, StateError, UnknownBufferError, Workspace
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plan_matmul.py"))
+EXAMPLE_PATH = str(Path(__file__).parents[2] / "examples" / "plan_matmul.py")
+EXAMPLE = runpy.run_path(EXAMPLE_PATH)
 
 
 class Probe:
@@ -41,6 +43,12 @@ def test_the_matrix_product_is_right_with_numpy(sim):
 @pytest.mark.gpu
 def test_the_matrix_product_is_right_with_cupy():
     assert EXAMPLE["main"](gpu=True) < 1e-3
+
+
+def test_the_matrix_product_is_right_on_the_simulator(tmp_path):
+    code = f"import runpy; runpy.run_path({EXAMPLE_PATH!r}, run_name='__main__')"
+    printed = run_python(code, {"CUPOOL_CACHE_DIR": tmp_path}, args=["--simulate"]).stdout
+    assert float(printed.rpartition("Largest error:")[2]) < 1e-3
 
 
 def test_the_matrix_product_allocates_nothing_as_it_runs(pool, cupy):

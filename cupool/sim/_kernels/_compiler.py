@@ -16,7 +16,7 @@ from cupool.sim._errors import NotSimulatedError
 
 _HERE = Path(__file__).parent
 _FLAGS = (
-    *("-std=c++17", "-O1", "-fPIC", "-pipe", "-w", "-fwhole-program", "-fvisibility=hidden"),
+    *("-std=c++17", "-O1", "-fPIC", "-pipe", "-w", "-fwhole-program", "-fvisibility=hidden", "-fno-use-linker-plugin"),
     # What CUDA code takes for granted.
     *("-fpermissive", "-fwrapv", "-fsigned-char", "-fno-strict-aliasing", "-ffp-contract=off"),
     # What it does without.
@@ -25,6 +25,7 @@ _FLAGS = (
 _CUPY_HEADERS = "".join(
     f"#include <cupy/{name}>\n" for name in ("complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h")
 )
+_JIT = "-DCUPY_JIT_MODE"
 _SMALL_HEADERS = {
     **dict.fromkeys(["assert.h", "cassert", "cuda_runtime.h", "device_launch_parameters.h"], ""),
     **{
@@ -33,7 +34,16 @@ _SMALL_HEADERS = {
     },
     "cuda_fp16.h": '#include "half.h"\n',
     "with_cupy.h": f'#include "shim.h"\n{_CUPY_HEADERS}',
+    "with_jit.h": f'#include "shim.h"\n#include <tuple>\n#define CUPY_JIT_MODE 1\n{_CUPY_HEADERS}',
+    # CuPy's special functions ask for std::complex, and are passed Thrust's.
+    "complex": "#include <cupy/complex.cuh>\nnamespace std {\n"
+    + "".join(
+        f"using thrust::{name};\n"
+        for name in ["complex", "abs", "conj", "cos", "exp", "imag", "log", "norm", "pow", "real", "sin", "sqrt"]
+    )
+    + "}\n",
     "plain.h": '#include "shim.h"\n',
+    "thrust/detail/config.h": '#include "config/namespace.h"\n',
     "thrust/detail/config/namespace.h": (
         "#define THRUST_NAMESPACE_BEGIN namespace thrust {\n#define THRUST_NAMESPACE_END }\n"
     ),
@@ -45,8 +55,9 @@ _REWRITES = (
         r"\1 *const \2 = (\1 *)cusim::dynamic_shared;",
     ),
     (r"\bstatic\s+__shared__|__shared__\s+static\b", "__shared__"),
-    # NVRTC has no standard headers, so kernels declare these types themselves.
+    # NVRTC has no standard headers, so kernels declare these types and constants themselves.
     (r"\btypedef[\w\s]+\b(u?int\d+_t|s?size_t|ptrdiff_t)\s*;", ""),
+    (r"\b(__constant__|constexpr|const)\s+double\s+M_(E|PI|PI_2|PI_4|LN2|LN10|SQRT2|SQRT1_2)\s*=[^;]+;", ""),
 )
 
 
@@ -62,7 +73,7 @@ class Compiler:
                 "Install g++, or name a compiler in CXX."
             )
         headers = {path.name: path.read_text() for path in sorted(_HERE.glob("*.h"))} | _SMALL_HEADERS
-        key = _digest(self._command, program, Path(program).stat().st_mtime, cupy_version, headers, _FLAGS, _REWRITES)
+        key = _digest(self._command, program, Path(program).stat().st_mtime, cupy_version, headers, _FLAGS)
         self._folder = _cache_folder() / key
         self._flags = [*_FLAGS, f"-I{self._folder}/include", f"-I{cupy_headers}"]
         try:
@@ -74,14 +85,18 @@ class Compiler:
 
     def build(self, source: str, name: str, options: Sequence[str]) -> Path:
         """The library whose `cusim_exported` is the named kernel. `options` are the kernel's own -D, -U and -I."""
-        library = self._folder / f"{_digest(source, name, options)}.so"
-        if library.exists():
-            return library
-        prelude = self._prelude("with_cupy.h" if source.startswith(_CUPY_HEADERS) else "plain.h", name)
+        header = "plain.h"
+        if source.startswith(_CUPY_HEADERS):
+            header = "with_jit.h" if _JIT in options else "with_cupy.h"
+            # The header defines it. The compiler would pass over a precompiled header if the option did too.
+            options = [option for option in options if option != _JIT]
         text = source.removeprefix(_CUPY_HEADERS)
         for pattern, replacement in _REWRITES:
             text = re.sub(pattern, replacement, text)
-        arguments = [*options, "-include", prelude, "-shared", "-nostdlib", "-xc++", "-", "-lgcc"]
+        library = self._folder / f"{_digest(header, text, name, options)}.so"
+        if library.exists():
+            return library
+        arguments = [*options, "-include", self._prelude(header, name), "-shared", "-nostdlib", "-xc++", "-", "-lgcc"]
         self._run(arguments, library, name, f"{text}\nCUSIM_EXPORT({name})\n")
         return library
 

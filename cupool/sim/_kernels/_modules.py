@@ -33,9 +33,9 @@ def serve(library: ctypes.CDLL, cupy: ModuleType, compiler: Compiler) -> None:
             self,
             source: str,
             options: Sequence[str] = (),
-            *,
+            *_: object,
             name_expressions: Sequence[str] | None = None,
-            **_: object,
+            **__: object,
         ) -> None:
             super().__init__()
             self.load(b"")

@@ -1,6 +1,6 @@
 // As much of CUDA C++ as the host's compiler needs to build a kernel. One thread runs at a time, and gives way only
 // where it waits, so shared memory is a static variable and an atomic operation is a plain one.
-#include <float.h>
+#define _GLIBCXX_BITS_SPECFUN_H // leaves out the special functions, which are most of <math.h>
 #include <limits.h>
 #include <math.h>
 #include <stddef.h>
@@ -14,7 +14,6 @@
 
 #include "launch.h"
 
-#define CUPOOL_SIMULATED 1
 #define __CUDA_ARCH__ 900
 #define __CUDACC_VER_MAJOR__ 13
 #define __global__
@@ -146,6 +145,10 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline double __dmul_rn(double x, double y) { return x * y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
+inline float __fadd_rn(float x, float y) { return x + y; }
+inline int __float2int_rn(float x) { return lrintf(x); }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline unsigned __umulhi(unsigned x, unsigned y) { return uint64_t(x) * y >> 32; }
 inline float __fdividef(float x, float y) { return x / y; }
 template <class T> T __ldg(const T *at) { return *at; }
 

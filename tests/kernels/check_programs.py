@@ -1,0 +1,81 @@
+"""Whole programs give NumPy's results on a nearly full device, while the pool rearranges memory under them."""
+
+import functools
+import gc
+
+import cupy
+import numpy as np
+import pytest
+from blocks import M
+from kernels.programs import PROGRAMS
+
+import cupool
+from cupool.sim._control import _stats
+
+pytestmark = pytest.mark.parametrize("name", PROGRAMS)
+DIRT = 0xFF  # as a double, NaN
+
+
+@pytest.fixture(autouse=True)
+def uninstalled(sim):
+    yield
+    uninstall()
+
+
+def uninstall():
+    cupy.fft.config.get_plan_cache().clear()
+    cupool.uninstall()
+    gc.collect()
+
+
+def finish(stages, between=lambda: None):
+    while True:
+        try:
+            next(stages)
+        except StopIteration as end:
+            return end.value
+        between()
+
+
+@functools.cache
+def expected(name):
+    return finish(PROGRAMS[name](np))
+
+
+def run_and_check(name, between=lambda: None):
+    for ours, numpys in zip(finish(PROGRAMS[name](cupy), between), expected(name), strict=True):
+        np.testing.assert_allclose(ours, numpys, rtol=1e-9, atol=1e-12)
+
+
+@functools.cache
+def live_peak(name):
+    pool = cupool.install("vmm")
+    run_and_check(name)
+    peak = pool.stats().peak_live_bytes
+    uninstall()
+    pool.free_all_blocks()
+    return peak
+
+
+def dirty(pool, size):
+    block = pool.malloc(size)
+    block.memset(DIRT, size)
+    return block
+
+
+def assert_untouched(blocks):
+    for block in blocks:
+        assert (cupy.ndarray(block.mem.size, "u1", block).get() == DIRT).all()
+
+
+def test_while_chunks_move(sim, name):
+    """All idle memory starts in holes too small for the program's arrays."""
+    holes = live_peak(name) * 5 // 4 // (4 * M) + 1
+    sim.configure(capacity=(holes + 1) * 8 * M)
+    pool = cupool.install("vmm")
+    fences = [dirty(pool, 4 * M) for _ in range(2 * holes)][::2]
+    sim.reset()
+    run_and_check(name)
+    assert _stats().moved >= live_peak(name) / 4
+    assert_untouched(fences)
+    pool._validate()

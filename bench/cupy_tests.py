@@ -2,8 +2,8 @@
 
     python bench/cupy_tests.py CUPY_CHECKOUT [--count 300] [--seed 0]
 
-The checkout must be of the installed version of CuPy. Each test function is equally likely, and one that has
-parameters runs with one random set of them. The exit status is 1 if any outcome differs between the two pools.
+The checkout must be of the installed version of CuPy. Each test function of each class is equally likely, and one
+that has parameters runs with one random set of them. The exit status is 1 if any outcome differs between the pools.
 """
 
 import argparse
@@ -111,7 +111,7 @@ def main() -> int:
     ours, theirs = (in_new_process(pool, sample) for pool in POOLS)
     for test, (outcome, cause) in ours.items():
         if outcome == "failed":
-            print(f"failed: {test}\n    {' '.join(cause.split())[:400]}")
+            print(f"failed: {test}\n    {' '.join(cause.split())[-300:]}")
     differing = [test for test in ours | theirs if ours.get(test, [None])[0] != theirs.get(test, [None])[0]]
     for test in differing:
         print(f"differs: {test}")

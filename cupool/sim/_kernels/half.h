@@ -37,6 +37,9 @@ inline half __ushort_as_half(unsigned short bits) { return __half_raw{bits}; }
 inline float __half2float(half h) { return h; }
 inline half __float2half(float f) { return f; }
 inline half __float2half_rn(float f) { return f; }
+inline half __habs(half h) { return fabsf(h); }
+inline int __hisinf(half h) { return isinf(float(h)) ? (h < 0 ? -1 : 1) : 0; }
+inline bool __hisnan(half h) { return isnan(float(h)); }
 inline half __hmin(half a, half b) { return fminf(a, b); }
 inline half __hmax(half a, half b) { return fmaxf(a, b); }
 // clang-format on

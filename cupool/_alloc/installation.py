@@ -11,7 +11,7 @@ from cupool._alloc.pool import MemoryPool
 from cupool._alloc.predecessors import Predecessors
 from cupool._cupy import binding
 from cupool._cupy.interrupts import WeakRegistry
-from cupool._native import check, lib
+from cupool._native import active_devices, check, lib
 from cupool._util.sizes import format_bytes
 
 
@@ -57,7 +57,7 @@ class Installation:
             if cupy:
                 cupy.attach(pool)
             self._cupy = cupy
-            capi.lend_from(pool, installed=True)
+            capi.allocate_from(pool, installed=True)
             self.pool = self._latest = pool
             for name, adapter in adapters.items():
                 adapter._attach()
@@ -81,7 +81,7 @@ class Installation:
             self.pool, self._cupy, self._adapters = None, None, {}
             if not self._keep_latest:
                 self._latest = None
-            capi.lend_from(self._latest, installed=False)
+            capi.allocate_from(self._latest, installed=False)
             if pool is not None:
                 trim(pool)
                 pool._succeed(Predecessors(pool._predecessors.ours))  # CuPy's pool is its own again
@@ -135,6 +135,8 @@ class Installation:
                 predecessors.ours.add(earlier)
         self._every_pool.add(pool)
         pool._succeed(predecessors)
+        if any(map(predecessors.held_bytes, active_devices())):
+            capi.ask_python_when_short()
         for device, limit in limits.items():
             pool.device(device).set_limit(limit)
 

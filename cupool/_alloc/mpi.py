@@ -20,8 +20,8 @@ _warned = False
 
 
 def choose_backend(options: Options) -> Options:
-    """Under MPI, or once one of these libraries is loaded, "auto" means malloc."""
-    if options.backend == "auto" and (_launched_by_mpi() or _loaded()):
+    """Under MPI, or once one of these libraries is loaded, "auto" means malloc. But `overflow` needs vmm."""
+    if options.backend == "auto" and not options.overflow and (_launched_by_mpi() or _loaded()):
         return dataclasses.replace(options, backend="malloc")
     return options
 

@@ -2,18 +2,15 @@
 
 import ctypes
 import functools
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from cupool._alloc.capi import library_path
 from cupool._alloc.installation import installation
-from cupool._cupy import watch
 from cupool._cupy.interrupts import finalizer
 from cupool._native import check, lib
-from cupool.integrations import IntegrationError
+from cupool.integrations import IntegrationError, _torch_graphs
 
 _CALLBACKS = {"set_record_stream_fn": "cupool_torch_record_stream", "set_reset_fn": "cupool_torch_reset"}
 _TOO_LATE = (
@@ -41,7 +38,7 @@ def _attach() -> None:
         raise IntegrationError(_TOO_LATE) from error
     _attached = True
     _watch_streams(torch.cuda.Stream)
-    _watch_captures(torch.cuda.CUDAGraph)
+    _torch_graphs.watch_captures(torch.cuda.CUDAGraph, torch.cuda.current_stream)
 
 
 def _detach() -> None:
@@ -81,50 +78,11 @@ def _watch_streams(stream_type: Any) -> None:
     @functools.wraps(create)
     def create_and_tell(*arguments: Any, **options: Any) -> Any:
         stream = create(*arguments, **options)
-        # The id of an external stream is its handle.
-        if (handle := stream.cuda_stream) not in trusted and stream.stream_id != handle:
+        handle = stream.cuda_stream
+        external = stream.stream_id == handle
+        if handle not in trusted and not external:
             check(lib.cp_capi_trust_stream(handle, stream.device_index))
             trusted.add(handle)
         return stream
 
     stream_type.__new__ = staticmethod(create_and_tell)
-
-
-def _watch_captures(graph_type: Any) -> None:
-    """The allocator's own capture callbacks name no stream, so the methods of the graph are wrapped instead."""
-    closers: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
-    begin = graph_type.capture_begin
-
-    def close(graph: object) -> None:
-        if closer := closers.pop(graph, None):
-            closer()
-
-    @functools.wraps(begin)
-    def announced_begin(graph: object, *arguments: Any, **options: Any) -> Any:
-        stream = torch.cuda.current_stream()
-        if graph in closers or not stream.cuda_stream:
-            return begin(graph, *arguments, **options)  # PyTorch's to refuse
-        for prepare in watch.before_capture:
-            prepare()
-        check(lib.cp_capture_begin(stream.cuda_stream, stream.device_index))
-        closers[graph] = weakref.finalize(graph, lib.cp_capture_end, stream.cuda_stream)
-        try:
-            return begin(graph, *arguments, **options)
-        except BaseException:
-            close(graph)
-            raise
-
-    def announcing(end: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(end)
-        def announced_end(graph: object, *arguments: Any, **options: Any) -> Any:
-            try:
-                return end(graph, *arguments, **options)
-            finally:
-                close(graph)
-
-        return announced_end
-
-    graph_type.capture_begin = announced_begin
-    for name in ("capture_end", "capture_end_pre", "reset"):
-        if hasattr(graph_type, name):
-            setattr(graph_type, name, announcing(getattr(graph_type, name)))

@@ -13,7 +13,7 @@ import click
 
 import cupool
 from cupool._alloc.installation import installation
-from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, Size, device_options
+from cupool._alloc.options import BACKENDS, COMPACT_MODES, DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, Size, device_options
 from cupool._cupy import binding
 from cupool.integrations import IntegrationError
 from cupool.integrations._install import library_missing, library_names
@@ -32,8 +32,8 @@ _tracers: dict[str, "_Tracer | None"] = {}  # an entry for each worker that is s
 class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
     """Installs cupool on every present and future worker: `client.register_plugin(CupoolPlugin(limit="80%"))`.
 
-    The options are those of `cupool.install`, except that over UCX "auto" means the malloc backend. With `trace`,
-    each worker records for `gather_traces`.
+    The options are those of `cupool.install`, except that over UCX "auto" means the malloc backend, unless
+    `overflow` is set. With `trace`, each worker records for `gather_traces`.
     """
 
     name = "cupool"
@@ -47,19 +47,30 @@ class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
         *,
         libraries: Iterable[str] = ("cupy",),
         trace: bool = False,
+        move_budget: float = DEFAULT_MOVE_BUDGET,
+        compact: str = "auto",
+        overflow: Size | None = None,
     ) -> None:
-        device_options(backend, limit, cache_limit, slack)  # a mistake is reported here, not by each worker
         self._backend = backend
-        self._options = limit, cache_limit, slack
+        self._options: dict[str, Any] = {
+            "limit": limit,
+            "cache_limit": cache_limit,
+            "slack": slack,
+            "move_budget": move_budget,
+            "compact": compact,
+            "overflow": overflow,
+        }
+        device_options(backend, **self._options)  # a mistake is reported here, not by each worker
         self._libraries = library_names(libraries)
         self._trace = trace
 
     def setup(self, worker: Any) -> None:
         """Dask calls this on each worker."""
-        backend = device_options(self._backend, *self._options).backend  # the worker's environment has its say
-        if backend == "auto" and worker.address.startswith("ucx"):
+        options = device_options(self._backend, **self._options)  # the worker's environment has its say
+        backend = options.backend
+        if backend == "auto" and worker.address.startswith("ucx") and not options.overflow:
             backend = "malloc"
-        cupool.install(backend, *self._options, libraries=self._libraries)
+        cupool.install(backend, libraries=self._libraries, **self._options)
         if "cupy" in self._libraries:
             _receive_into_cupy()
         _tracers[worker.address] = _Tracer(worker.local_directory) if self._trace else None
@@ -125,6 +136,9 @@ def _receive_into_cupy() -> None:
 @click.option("--cupool-limit", "limit")
 @click.option("--cupool-cache-limit", "cache_limit")
 @click.option("--cupool-slack", "slack", type=float)
+@click.option("--cupool-move-budget", "move_budget", type=float)
+@click.option("--cupool-compact", "compact", type=click.Choice(COMPACT_MODES))
+@click.option("--cupool-overflow", "overflow")
 @click.option("--cupool-libraries", "libraries")
 @click.option("--cupool-trace", "trace", flag_value=True, default=None)
 @click.option("--create-cuda-context", is_flag=True, expose_value=False)  # Dask-CUDA gives it to every preload

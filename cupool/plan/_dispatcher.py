@@ -8,7 +8,7 @@ from typing import Any
 
 from cupy import cuda
 
-from cupool._alloc import shortage
+from cupool._alloc import capi, shortage
 from cupool._alloc.pool import DevicePool, MemoryPool
 from cupool._cupy import watch
 from cupool._cupy.interrupts import finalizer
@@ -59,6 +59,7 @@ class Dispatcher:
         self._states: dict[int, _DeviceState] = {}
         self._calls = self._recordings = self._hits = self._fallbacks = 0
         shortage.reserves.add(self)
+        capi.ask_python_when_short()
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ref = StreamRef.current()

@@ -15,6 +15,7 @@ from support import run_python
 
 import cupool
 from cupool._native import lib
+from cupool.plan import planned
 
 MIB = 2**20
 OK, OUT_OF_MEMORY, NOT_INSTALLED, INVALID_POINTER, INVALID_DEVICE, DRIVER, FORKED = range(7)
@@ -122,6 +123,22 @@ def test_out_of_memory_is_a_status(pool, c):
         assert c.cupool_malloc(byref(c_void_p()), size, 0, None) == OUT_OF_MEMORY
         assert b"48.00 MiB is live" in c.cupool_last_error() and b"limit is 64.00 MiB" in c.cupool_last_error()
     assert c.cupool_free(block, 0, None) == c.cupool_free(malloc(c, 32 * MIB), 0, None) == OK
+
+
+def test_an_idle_arena_gives_way_to_c(pool, c, cupy):
+    function = planned(lambda: cupy.empty(48 * MIB, "u1").size)
+    function(), function()
+    pool.set_limit(64 * MIB)
+    assert function.stats().arena_bytes == 48 * MIB
+    assert c.cupool_free(malloc(c, 48 * MIB), 0, None) == OK
+
+
+def test_the_limit_counts_older_arrays_for_c_until_they_die(pool, c, cupy):
+    older = cupy.empty(48 * MIB, "u1")
+    cupool.install(limit=64 * MIB)
+    assert c.cupool_malloc(byref(c_void_p()), 48 * MIB, 0, None) == OUT_OF_MEMORY
+    del older
+    assert c.cupool_free(malloc(c, 48 * MIB), 0, None) == OK
 
 
 def test_every_host_allocation_may_fail(pool, c):

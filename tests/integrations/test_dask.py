@@ -128,6 +128,7 @@ def test_the_preload_takes_options_and_unregistering_uninstalls(client, workers,
     options = f"--no-nanny --nthreads 1 --host {LOCAL} --no-dashboard --dashboard-address {LOCAL}:0".split()
     preloads = ["--preload", SIMULATE, "--preload", "cupool.integrations.dask"]
     ours = ["--cupool-backend", "malloc", "--cupool-libraries", "cupy,numba", "--create-cuda-context"]  # Dask-CUDA's
+    ours += ["--cupool-move-budget", "0.5", "--cupool-compact", "never", "--cupool-overflow", "0"]
     configured = {"BACKEND": "vmm", "LIMIT": "32MiB", "CACHE_LIMIT": "0", "TRACE": "True"}
     environment = os.environ | {f"DASK_CUPOOL__{name}": value for name, value in configured.items()}
     command = [sys.executable, "-m", "dask", "worker", client.scheduler.address, *options, *preloads, *ours]
@@ -141,9 +142,9 @@ def test_the_preload_takes_options_and_unregistering_uninstalls(client, workers,
                 from numba import cuda
 
                 array, pool = cuda.device_array(MIB, "u1"), cupy.get_default_memory_pool()
-                return pool.backend, pool.get_limit(), pool.used_bytes() / array.nbytes
+                return pool.backend, pool.get_limit(), pool.used_bytes() / array.nbytes, pool._options.move_budget
 
-            assert on(client, added, describe).result() == ("malloc", 32 * MIB, 1)
+            assert on(client, added, describe).result() == ("malloc", 32 * MIB, 1, 0.5)
             assert len(list(tmp_path.rglob("*.csv.gz"))) == 1
         finally:
             process.terminate()
@@ -167,6 +168,19 @@ def test_over_ucx_the_default_is_malloc(sim, cupy, monkeypatch, address, given, 
     try:
         cupy.empty(8)
         assert cupy.get_default_memory_pool().backend == backend
+    finally:
+        plugin.teardown(worker)
+
+
+@pytest.mark.filterwarnings("ignore:.*overflow to host memory")
+def test_a_worker_overflows_to_the_host(sim, cupy):
+    plugin = CupoolPlugin(limit="64MiB", overflow="64MiB", compact="never", move_budget=0.1)
+    worker = SimpleNamespace(address="ucx://a:1")
+    plugin.setup(worker)
+    try:
+        arrays, pool = [cupy.empty(48 * MIB, "u1") for _ in range(2)], cupy.get_default_memory_pool()
+        assert pool.stats().live_bytes == len(arrays) * 48 * MIB and pool.stats().host_bytes >= 32 * MIB
+        assert (pool._options.compact, pool._options.move_budget) == ("never", 0.1)
     finally:
         plugin.teardown(worker)
 

@@ -25,6 +25,7 @@ def _uninstall(sim):
         ({"PMI_SIZE": "16"}, "malloc"),
         ({"PMIX_RANK": "0", "SLURM_NTASKS": "4"}, "malloc"),
         ({"PMI_SIZE": "1"}, "vmm"),
+        ({"PMI_SIZE": "2", "CUPOOL_OVERFLOW": "1GiB"}, "vmm"),
         ({"SLURM_NTASKS": "4"}, "vmm"),
         ({"PMI_SIZE": "2", "CUPOOL_BACKEND": "vmm"}, "vmm"),
     ],

@@ -113,6 +113,20 @@ def test_a_graph_keeps_its_memory():
     """)
 
 
+def test_graphs_with_one_pool_share_their_temporaries():
+    run("""
+        sources = [torch.full((MIB,), number, dtype=torch.uint8).repeat(64).cuda() for number in range(3)]
+        result, graphs = empty(64 * MIB), [torch.cuda.CUDAGraph() for _ in sources]
+        for graph, source in zip(graphs, sources):
+            with torch.cuda.graph(graph, pool=None if graph is graphs[0] else graphs[0].pool()):
+                result.copy_(source.clone())
+        assert 64 * MIB <= pool.snapshot().graph_bytes < 128 * MIB
+        for number in (2, 0, 1):
+            graphs[number].replay()
+            assert (result.cpu() == number).all()
+    """)
+
+
 def test_a_model_learns():
     run("""
         torch.manual_seed(0)

@@ -88,6 +88,7 @@ test-bundle: gpu-bundle
 	build/offline/bin/python -c "import importlib.util as u; assert not any(map(u.find_spec, ['cffi', 'pip', 'setuptools']))"
 	cd build/offline && $(OFFLINE) bin/python ../gpu-bundle/check.py --rehearse --report report.md \
 		|| { cat report.md; exit 1; }
+	grep -q '^# cupool rehearsal: passed' build/offline/report.md
 
 clean:
 	rm -rf build dist *.egg-info .venv*

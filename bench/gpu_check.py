@@ -12,6 +12,7 @@ import argparse
 import ctypes
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -133,7 +134,8 @@ class Check:
         options = ["--simulate"] if self.rehearse else ["--timeout", 75]
         step = self.run("cupool doctor --check", 90, "-m", "cupool", "doctor", "--check", *options)
         step.details = ["```", step.printed.strip(), "```"]
-        step.printed = ""
+        counts = re.search(r"^Verdict .*\((.*)\)$", step.printed, re.MULTILINE)
+        step.summary, step.printed = counts[1] if counts else step.summary, ""
 
     def test(self, name: str) -> None:
         """One process for each file, since a fault on the GPU ruins the rest of its process."""
@@ -160,11 +162,17 @@ class Check:
         # A benchmark falls back to the simulator by itself, and its figures must never pass for a GPU's.
         if figures.get("simulated", figures.get("device") == "simulator") != self.rehearse:
             step.result, step.summary = FAILED, "it did not run where it should have"
+        elif "skipped" in figures:
+            step.result, step.summary = SKIPPED, figures["skipped"]
 
-    def benchmarks(self) -> None:
+    def benchmarks(self, oversubscribe: bool) -> None:
         rounds, pairs, passes = (1, 1000, 1) if self.rehearse else (5, 20_000, 3)
         self.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", rounds, "--pairs", pairs)
+        overflow = "bench/overflow.py", "--passes", passes
+        self.measure("bench/overflow.py", 60, *overflow)
         self.measure("cupool bench", 150, "-m", "cupool", "bench", "--no-fit", "--passes", passes)
+        if oversubscribe:  # last, since it can hang the GPU
+            self.measure("bench/overflow.py --oversubscribe", 90, *overflow, "--oversubscribe")
 
 
 def files_with_gpu_tests() -> list[str]:
@@ -227,6 +235,9 @@ def parse_arguments() -> argparse.Namespace:
     setting_up.add_argument("--bundled", type=Path, metavar="WHEELS", help="what a bundle's check.py passes")
     parser.add_argument("--only", action="append", metavar="FILE", help="of the checks, run only this file of tests")
     parser.add_argument("--no-benchmarks", action="store_true")
+    parser.add_argument(
+        "--oversubscribe", action="store_true", help="also page managed memory, which can hang a virtual machine's GPU"
+    )
     parser.add_argument("--no-torch", action="store_true", help="do not fetch PyTorch, which is most of the wheels")
     given = parser.parse_args()
     if given.action == "check":
@@ -272,7 +283,7 @@ def run_steps(check: Check, given: argparse.Namespace, cuda: int) -> None:
     for name in integrations:
         check.test(name)
     if not given.no_benchmarks:
-        check.benchmarks()
+        check.benchmarks(given.oversubscribe)
 
 
 def main() -> int:

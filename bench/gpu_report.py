@@ -55,6 +55,8 @@ def outcome_of(case: ElementTree.Element) -> tuple[str, str]:
             missing = re.findall(r"^E .*ModuleNotFoundError: No module named '(\w+)'", child.text or "", re.MULTILINE)
             if missing and missing[-1] in OPTIONAL:
                 return SKIPPED, f"needs {missing[-1]}"
+            if "FileNotFoundError: [Errno 2] No such file or directory: 'c++'" in child.get("message", ""):
+                return SKIPPED, "needs a C++ compiler"
             return FAILED, ""
     skipped = case.find("skipped")
     if skipped is None:

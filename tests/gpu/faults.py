@@ -169,3 +169,20 @@ class CarelessPool:
 
 def the_pool_is_careless(liar):
     liar.patch(rig, "MemoryPool", CarelessPool)
+
+
+def moving_loses_data(method):
+    """That method of the pool leaves a wrong word in each live block."""
+
+    def inject(liar):
+        move = getattr(rig.MemoryPool, method)
+
+        def move_badly(pool):
+            result = move(pool)
+            for block in pool.snapshot().blocks:
+                cupy.cuda.runtime.memset(block.address, 0xEE, 4)
+            return result
+
+        liar.patch(rig.MemoryPool, method, move_badly)
+
+    return inject

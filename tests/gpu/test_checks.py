@@ -65,6 +65,10 @@ FAULTS = [
         for place in PLACES
     ),
     *((f"pointer_queries_{place}", faults.the_second_chunk_is_unknown, BY_PLACE[place]) for place in PLACES),
+    ("pool_compacts", faults.moving_loses_data("compact"), NO_COMPACTION),
+    ("pool_offloads", faults.moving_loses_data("restore"), NO_HOST),
+    ("pool_offloads", simulated(host_chunks="bad_kinds"), NO_HOST),
+    ("pool_overflows", simulated(host_chunks="bad_seams"), NO_HOST),
     ("copies_host", simulated(host_chunks="bad_kinds"), NO_HOST),
     ("copies_seam", simulated(host_chunks="bad_seams"), NO_HOST),
     ("time_mappings", refused("cuMemMap"), VMM),
@@ -131,8 +135,6 @@ def test_a_check_passes_on_a_sound_driver(run, textures, name):
     outcome = run(name)
     if outcome.status == "skipped" and "CPU cannot read" in outcome.reason:
         pytest.skip(outcome.reason)
-    if name.startswith("handover") and "never saw" in outcome.reason:
-        pytest.xfail("the core does not yet wait for streams that it never saw")
     assert (outcome.status, outcome.reason) == ("passed", "")
 
 
@@ -169,6 +171,7 @@ def test_every_check_has_a_fault():
         ({"vmm": False}, "trim_vmm", "no virtual memory"),
         ({"peers": False}, "peer", "no second device"),
         ({"host_chunks": "refused"}, "copies_seam", "no host-located memory"),
+        ({"host_chunks": "refused"}, "pool_overflows", "no host-located memory"),
         ({"driver_version": 12010}, "offload_data", "CUDA 12.2"),
         ({"driver_version": 12040}, "context_event", "no cuCtxRecordEvent"),
         ({"driver_version": 12040}, "context_waits", "no cuCtxRecordEvent"),

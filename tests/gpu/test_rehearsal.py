@@ -1,5 +1,6 @@
 """What can be checked of `make gpu-check` with no GPU. `make test-bundle` rehearses the whole of it."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ TESTS = {
     "passes": "def test(): pass",
     "skips": "def test(): pytest.skip('no such thing here')",
     "lacks_a_package": "raise ModuleNotFoundError(\"No module named 'numba'\")",
+    "lacks_a_compiler": "def test(): import subprocess; subprocess.run(['c++'], env={'PATH': ''})",
     "lacks_its_own_module": "import no_such_helper",
     "crashes": "def test(): pass\ndef test_more(): os.abort()",
     "is_interrupted": "def test(): pass\ndef test_more(): raise KeyboardInterrupt",
@@ -28,16 +30,18 @@ def gpu_check(report, *options):
     return status, report.read_text(encoding="utf-8")
 
 
-def test_a_file_has_passed_only_if_a_test_in_it_has(tmp_path):
+def test_a_file_has_passed_only_if_a_test_in_it_has(tmp_path, monkeypatch):
+    (tmp_path / "libcuda.so.1").symlink_to(Path(cupool.sim.__file__).with_name("_libcuda.abi3.so"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     options = []
     for name, code in TESTS.items():
         path = tmp_path / f"test_{name}.py"
         path.write_text(f"import os, pytest\nfrom pytest import mark\npytestmark = mark.gpu\n{code}\n")
         options += ["--only", path]
-    status, report = gpu_check(tmp_path / "report.md", "--rehearse", *options)
+    status, report = gpu_check(tmp_path / "report.md", *options)
     results = [line.split(" | ")[1] for line in report.splitlines() if line.startswith(f"| {tmp_path}")]
-    assert results == ["passed", "skipped", "skipped", "FAILED", "FAILED", "FAILED"], report
-    assert status == 1 and report.startswith("# cupool rehearsal: FAILED") and "No GPU took part" in report
+    assert results == ["passed", "skipped", "skipped", "skipped", "FAILED", "FAILED", "FAILED"], report
+    assert status == 1 and report.startswith("# cupool GPU check: FAILED")
     assert "(no such thing here)" in report and "(needs numba)" in report
 
 
@@ -69,3 +73,16 @@ def test_a_bundle_never_replaces_another_folder(tmp_path):
     (tmp_path / "thesis.tex").write_text("years of work")
     result = subprocess.run([sys.executable, BENCH / "gpu_bundle.py", tmp_path], capture_output=True, text=True)
     assert result.returncode == 2 and "other than a bundle" in result.stderr and (tmp_path / "thesis.tex").exists()
+
+
+@pytest.mark.usefixtures("sim")
+@pytest.mark.parametrize("options", [[], ["--oversubscribe"]])
+def test_the_overflow_benchmark_puts_the_excess_on_the_host(options):
+    command = [sys.executable, BENCH / "overflow.py", "--simulate", "--json", "--passes", "1", *options]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert result["simulated"] and [row["ratio"] for row in result["rows"]] == [1.2, 2.0]
+    for row in result["rows"]:
+        excess = round((row["ratio"] - 1) * result["device_bytes"])
+        assert excess <= row["overflow"]["host_bytes"] <= row["ratio"] * result["device_bytes"]
+        if not options:
+            assert row["overflow"]["host_bytes"] <= excess + 2**22 and row["managed"]["host_bytes"] == excess

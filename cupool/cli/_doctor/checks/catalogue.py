@@ -1,6 +1,6 @@
 """Every check, in the order in which they run."""
 
-from cupool.cli._doctor.checks import captures, costs, mappings, operations, pools, process, streams
+from cupool.cli._doctor.checks import captures, costs, mappings, operations, pools, process, relocation, streams
 
 CHECKS = {
     check.name: check
@@ -10,6 +10,7 @@ CHECKS = {
         *mappings.CHECKS,
         *pools.CHECKS,
         *operations.CHECKS,
+        *relocation.CHECKS,
         *costs.CHECKS,
         *operations.LIBRARY_CHECKS,  # late, because a library can take seconds to load
         *process.CHECKS,  # last, because it ends with a reset

@@ -189,8 +189,8 @@ def matrix_product(rig: Rig, address: int) -> None:
     expect_equal(cupy.dot(array, cupy.asarray(tall)).get(), square @ tall, "a product read from there")
 
 
-def _on_chunks(operation: Operation, on_host: tuple[bool, bool], rig: Rig) -> None:
-    address = rig.chunks.span(*on_host)
+def _on_chunks(operation: Operation, layouts: list[tuple[bool, bool]], rig: Rig) -> None:
+    rig.chunks.span(*layouts[0])  # finds out whether there are such chunks
     plain = rig.plain(SIZE)
     try:
         operation(rig, plain)
@@ -201,13 +201,15 @@ def _on_chunks(operation: Operation, on_host: tuple[bool, bool], rig: Rig) -> No
     except Exception as error:  # such as a library that is not installed
         raise UnavailableError(f"it does not run here: {type(error).__name__}: {first_line(error)}") from error
     rig.outcome.facts.clear()
-    operation(rig, address)
+    for on_host in layouts:
+        operation(rig, rig.chunks.span(*on_host))
 
 
+# Whether each of the two chunks is on the host. The driver may go by a range's first byte, so a seam has two layouts.
 _PLACES = {
-    "device": (Feature.VMM, (False, False), "across two chunks"),
-    "host": (Feature.HOST, (True, True), "on host-located chunks"),
-    "seam": (Feature.HOST, (False, True), "across the seam of device and host"),
+    "device": (Feature.VMM, [(False, False)], "across two chunks"),
+    "host": (Feature.HOST, [(True, True)], "on host-located chunks"),
+    "seam": (Feature.HOST, [(False, True), (True, False)], "across the seam of device and host"),
 }
 
 
@@ -217,9 +219,9 @@ def _checks(titles: dict[Operation, str]) -> list[Check]:
             f"{operation.__name__}_{place}",
             feature,
             f"{title} work {where}",
-            functools.partial(_on_chunks, operation, on_host),
+            functools.partial(_on_chunks, operation, layouts),
         )
-        for place, (feature, on_host, where) in _PLACES.items()
+        for place, (feature, layouts, where) in _PLACES.items()
         for operation, title in titles.items()
     ]
 

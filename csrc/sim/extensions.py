@@ -10,7 +10,7 @@ EXTENSIONS = [
     Extension(
         "cupool.sim._libcuda",
         sources=sorted(map(str, HERE.glob("*.c"))),
-        depends=sorted(map(str, [*HERE.glob("*.h"), *HERE.glob("*.inc")])),
+        depends=sorted(map(str, [*HERE.glob("*.h"), *HERE.glob("*.inc"), "cupool/sim/_kernels/launch.h"])),
         extra_compile_args=["-std=c11", "-O2", "-fvisibility=hidden", "-pthread"],
         # Once it is loaded under this soname, every dlopen("libcuda.so.1") in the process gets it.
         extra_link_args=["-pthread", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-Wl,-z,nodelete"],

@@ -72,6 +72,7 @@ CUresult sim_order(struct stream *stream) {
 }
 
 CUresult sim_submit(struct stream *stream, const struct op *op) {
+    if (!op || op->type != OP_TRANSFER || !op->transfer.probes) sim_probing_since = 0;
     if (stream->capture) return sim_capture_op(stream, op);
     TRY(sim_order(stream));
     return append(stream, op);

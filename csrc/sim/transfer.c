@@ -4,7 +4,9 @@
 #include "uploads.h"
 #include "work.h"
 
-enum { MEMCPY_DEFAULT = 4, WRONG_BYTE = 0xdb };
+enum { MEMCPY_DEFAULT = 4, WRONG_BYTE = 0xdb, LARGEST_PROBE = 4096 };
+
+_Thread_local uint64_t sim_probing_since;
 
 static void (*_Atomic read_observer)(size_t);
 
@@ -48,11 +50,12 @@ static bool check(const struct transfer *transfer, const char *when) {
 
 /* The host bytes behind an address, cutting *size to those that are contiguous.
  * NULL stands for zeros, or for bytes that are not kept. */
-static unsigned char *locate(uint64_t address, uint64_t *size, bool create) {
+static unsigned char *locate(const struct transfer *transfer, uint64_t address, uint64_t *size, bool create) {
     const struct region *region = sim_region_at(address);
     if (!region) return (unsigned char *)(uintptr_t)address;
     if (*size > span_end(&region->span) - address) *size = span_end(&region->span) - address;
-    if (!sim_options.data && (region->chunk || region->type == REGION_MANAGED)) return NULL;
+    bool kept = sim_options.data || transfer->probes;
+    if (!kept && (region->chunk || region->type == REGION_MANAGED)) return NULL;
     if (!region->chunk) return (unsigned char *)(uintptr_t)address;
     unsigned char *bytes = create ? sim_chunk_bytes(region->chunk) : region->chunk->bytes;
     if (create && !bytes) sim_violation(CUDA_ERROR_OUT_OF_MEMORY, "the host has no memory for the simulated data");
@@ -76,8 +79,8 @@ static bool goes_wrong(const struct transfer *copy, uint64_t to, uint64_t from) 
 }
 
 /* These two do as much of `size` as is contiguous on the host, and return how much that was. */
-static uint64_t fill_piece(uint64_t to, unsigned char value, uint64_t size) {
-    unsigned char *target = locate(to, &size, value != 0);
+static uint64_t fill_piece(const struct transfer *transfer, uint64_t to, unsigned char value, uint64_t size) {
+    unsigned char *target = locate(transfer, to, &size, value != 0);
     if (target) memset(target, value, size);
     return size;
 }
@@ -85,10 +88,10 @@ static uint64_t fill_piece(uint64_t to, unsigned char value, uint64_t size) {
 static uint64_t copy_piece(const struct transfer *copy, uint64_t to, uint64_t from, uint64_t size) {
     const struct region *region = sim_region_at(to);
     if (region && region->chunk && !copy->by_library) region->chunk->copied_into = true;
-    const unsigned char *source = locate(from, &size, false);
-    if (goes_wrong(copy, to, from)) return fill_piece(to, WRONG_BYTE, size);
-    if (!source) return fill_piece(to, 0, size);
-    unsigned char *target = locate(to, &size, true);
+    const unsigned char *source = locate(copy, from, &size, false);
+    if (goes_wrong(copy, to, from)) return fill_piece(copy, to, WRONG_BYTE, size);
+    if (!source) return fill_piece(copy, to, 0, size);
+    unsigned char *target = locate(copy, to, &size, true);
     if (target) memmove(target, source, size);
     return size;
 }
@@ -100,7 +103,7 @@ bool sim_run_transfer(const struct transfer *transfer) {
         uint64_t from = transfer->from.address + row * transfer->from.pitch;
         for (uint64_t done = 0; done < transfer->width;) {
             uint64_t left = transfer->width - done;
-            done += transfer->fill ? fill_piece(to + done, transfer->value, left)
+            done += transfer->fill ? fill_piece(transfer, to + done, transfer->value, left)
                                    : copy_piece(transfer, to + done, from + done, left);
         }
     }
@@ -131,6 +134,17 @@ static void resolve(struct side *side, const struct stream *stream) {
     if (side->device < 0) side->device = sim_device_of(stream->context);
 }
 
+static bool is_host_or_new(const struct side *side) {
+    return !side->tracked || sim_region_at(side->address)->id > sim_probing_since;
+}
+
+/* A pool tries chunks on the host by small, synchronous copies in memory that it has just mapped. No other work can
+ * have touched that memory, so these copies are exact in every mode, and are not among the program's reads. */
+static bool is_probe(const struct transfer *copy, bool async) {
+    if (!sim_probing_since || async || copy->fill || copy->height != 1 || copy->width > LARGEST_PROBE) return false;
+    return is_host_or_new(&copy->to) && is_host_or_new(&copy->from);
+}
+
 static CUresult issue_locked(struct transfer transfer, CUstream handle, bool async, bool *untrusted_read) {
     LOCK_SCOPE;
     CUcontext context;
@@ -147,8 +161,10 @@ static CUresult issue_locked(struct transfer transfer, CUstream handle, bool asy
 
     bool from_device = transfer.fill || on_device(&transfer.from), to_device = on_device(&transfer.to);
     bool blocks = !stream->capture && (async ? !transfer.to.tracked : !(from_device && to_device));
-    *untrusted_read = !transfer.fill && from_device && !to_device && (sim_kernels_launched || !sim_options.data);
-    if (!stream->capture) sim_uploads_see_transfer(&transfer);
+    transfer.probes = is_probe(&transfer, async);
+    bool exact = transfer.probes || (sim_options.data && !sim_kernels_launched);
+    *untrusted_read = !transfer.fill && from_device && !to_device && !exact;
+    if (!stream->capture && !transfer.probes) sim_uploads_see_transfer(&transfer);
     if (!blocks && !stream->capture && !transfer.fill && !transfer.from.tracked) TRY(stage(&transfer));
     if (blocks) TRY(sim_check_unsafe());
     CUresult result = sim_submit(stream, &(struct op){.type = OP_TRANSFER, .transfer = transfer});

@@ -122,6 +122,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
     }
     chunk->rdma = properties->allocFlags.gpuDirectRDMACapable;
     sim_pay_step(STEP_CREATE, size, chunk->on_host, 0);
+    if (chunk->on_host) sim_probing_since = sim_new_id();
     *handle = opened;
     return CUDA_SUCCESS;
 }

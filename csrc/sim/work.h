@@ -22,6 +22,7 @@ struct transfer {
     uint64_t launched; /* the id drawn when its graph was launched, or 0 outside a graph */
     enum call call;
     bool names_direction; /* the caller said which end is the device */
+    bool probes;          /* moves real bytes even if the options keep no data; see is_probe */
     bool by_library;      /* stands for a kernel's reads or writes, and is no copy that the program made */
     bool fill;            /* a memset of `value`; `from` is unused */
     unsigned char value;
@@ -159,6 +160,8 @@ extern bool sim_kernels_launched;
 
 /* Launches a kernel that belongs to no module. */
 CUresult sim_launch(CUstream stream);
+/* The id drawn when this thread last made a chunk on the host, or 0 if it has queued other work than probes since. */
+extern _Thread_local uint64_t sim_probing_since;
 /* Returns false, with a violation, if either end may not be touched. */
 bool sim_run_transfer(const struct transfer *transfer);
 /* The runtime's copies. `kind` is a cudaMemcpyKind. */

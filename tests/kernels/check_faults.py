@@ -1,5 +1,6 @@
 """A kernel's misuse of memory shows, and the process lives on."""
 
+import ctypes
 import gc
 import signal
 import threading
@@ -10,9 +11,11 @@ import pytest
 from blocks import M, stream
 
 import cupool
+from cupool.cli._doctor.checks import driver
 from cupool.sim._kernels import _work
 
 COUNT = M // 2  # of doubles
+DEVICE = driver.Location(1, 0)
 WORK = {"kernel": lambda x: cupy.add(x, x, out=x), "library": lambda x: x.sort()}
 
 
@@ -78,6 +81,36 @@ def test_a_graph_cannot_reach_the_memory_that_took_an_address(sim, work):
         graph.launch()
     sim.drain()
     assert "now holds other memory" in sim.violations()[0]
+
+
+def test_a_kernel_cannot_outlive_its_mapping(sim):
+    address = driver.ask("cuMemAddressReserve", COUNT * 8, 0, 0, 0)
+    for remapped in (False, True):
+        handle = driver.ask("cuMemCreate", COUNT * 8, ctypes.byref(driver.Properties(type=1, location=DEVICE)), 0)
+        driver.call("cuMemMap", address, COUNT * 8, 0, handle, 0)
+        driver.call("cuMemSetAccess", address, COUNT * 8, driver.read_write(DEVICE), 1)
+        driver.call("cuMemRelease", handle)
+        if remapped:
+            sim.drain()
+        else:
+            WORK["kernel"](unowned(address))
+        driver.call("cuMemUnmap", address, COUNT * 8)
+    driver.call("cuMemAddressFree", address, COUNT * 8)
+    assert "now holds other memory" in sim.violations()[0]
+
+
+def test_a_graph_follows_its_memory_to_the_host_and_back(pool):
+    with stream() as own:
+        x = ones()
+        own.begin_capture()
+        for work in WORK.values():
+            work(x)
+        graph = own.end_capture()
+        for move in (pool.offload, pool.restore, pool.offload):
+            graph.launch()
+            move(x)
+        graph.launch()
+        assert pool.stats().host_bytes >= x.nbytes and (x.get() == 16).all()
 
 
 def test_a_kernel_needs_the_right_to_another_devices_memory(sim):

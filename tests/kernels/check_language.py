@@ -71,6 +71,9 @@ def test_options_headers_and_a_kernels_own_integer_types(tmp_path):
     (tmp_path / "mine.h").write_text("#define B 20\n")
     before, options = '#include "mine.h"\ntypedef long long int64_t;', ("-D A=1", "--define-macro=C=300", "--fmad=true")
     assert launch("*out = int64_t(A + B + C);", 1, before=before, options=(*options, f"-I{tmp_path}")) == [321]
+    (tmp_path / "mine.h").write_text("#define B 40\n")
+    cupy.clear_memo()
+    assert launch("*out = int64_t(A + B + C);", 1, before=before, options=(*options, f"-I{tmp_path}")) == [341]
 
 
 def test_templates_are_found_by_their_names():

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 
 import cupy
 import numpy as np
@@ -72,10 +73,41 @@ def test_while_chunks_move(sim, name):
     """All idle memory starts in holes too small for the program's arrays."""
     holes = live_peak(name) * 5 // 4 // (4 * M) + 1
     sim.configure(capacity=(holes + 1) * 8 * M)
-    pool = cupool.install("vmm")
+    pool = cupool.install("vmm", compact="never")
     fences = [dirty(pool, 4 * M) for _ in range(2 * holes)][::2]
     sim.reset()
     run_and_check(name)
     assert _stats().moved >= live_peak(name) / 4
     assert_untouched(fences)
+    pool._validate()
+
+
+def test_while_memory_is_compacted(sim, name):
+    """Survivors occupy half of every chunk, so the program fits only once they give up the rest."""
+    count = live_peak(name) * 5 // 4 // (2 * M) + 1
+    pool = cupool.install("vmm", compact="always")
+    pool.malloc(count * 4 * M)  # leaves large chunks
+    survivors = [dirty(pool, 2 * M) for _ in range(2 * count)][::2]
+    _the_rest = cupy.cuda.Memory(cupy.cuda.Device().mem_info[0] - 8 * M)
+    run_and_check(name)
+    assert pool._counters().copied_bytes > live_peak(name) / 4 and pool.stats().host_bytes == 0
+    assert_untouched(survivors)
+    pool._validate()
+
+
+@pytest.mark.filterwarnings("ignore:.*overflow")
+def test_while_memory_overflows_to_the_host(sim, name):
+    peak = live_peak(name)
+    sim.configure(capacity=peak // 2)
+    pool = cupool.install("vmm", overflow=2 * peak)
+    run_and_check(name)
+    assert sim.peak_bytes() > peak / 4 and _stats().host_peak > peak / 3
+    pool._validate()
+
+
+def test_while_its_arrays_are_moved_under_queued_work(sim, name):
+    pool = cupool.install("vmm")
+    moves = itertools.cycle([pool.offload, pool.restore, pool.compact])
+    run_and_check(name, between=lambda: next(moves)())
+    assert pool._counters().copied_bytes > live_peak(name) / 4
     pool._validate()

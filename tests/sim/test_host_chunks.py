@@ -4,6 +4,9 @@ import ctypes
 
 import pytest
 
+import cupool
+from cupool.sim._control import observe_reads
+
 PAGE = 2 * 2**20
 HOST_NUMA = (ctypes.c_uint32 * 8)(1, 0, 3, 0)
 CPU_ACCESS = (ctypes.c_uint32 * 3)(3, 0, 3)
@@ -124,3 +127,21 @@ def test_a_graph_survives_a_move_between_its_launches_and_nothing_else(cu, sim, 
         assert cu.caught("was unmapped")
     else:
         assert cu.read(page) == [5]
+
+
+@pytest.mark.parametrize("data", [True, False])
+def test_a_pools_probe_succeeds_in_every_mode_and_is_no_read_of_the_programs(sim, cupy, data):
+    sim.configure(capacity="64MiB", data=data)
+    cupy.arange(3)
+    reads, pool = [], cupool.MemoryPool("vmm", overflow="1GiB")
+    observe_reads(reads.append)
+    try:
+        with pytest.warns(match="overflow"):
+            block = pool.malloc(2**27)
+        assert pool.stats().host_bytes > 0 and reads == []
+        array = cupy.ndarray(2**27, "u1", block)[-4:]
+        array += 1
+        array.get()
+        assert reads == [4]
+    finally:
+        observe_reads(None)

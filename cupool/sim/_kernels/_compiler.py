@@ -25,6 +25,7 @@ _FLAGS = (
 _CUPY_HEADERS = "".join(
     f"#include <cupy/{name}>\n" for name in ("complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h")
 )
+_OWN_HEADER = re.compile(r'#\s*include\s*"(?!cupy/)')
 _JIT = "-DCUPY_JIT_MODE"
 _SMALL_HEADERS = {
     **dict.fromkeys(["assert.h", "cassert", "cuda_runtime.h", "device_launch_parameters.h"], ""),
@@ -65,7 +66,7 @@ class Compiler:
     """The host's C++ compiler, set up for one installation of CuPy."""
 
     def __init__(self, cupy_headers: Path, cupy_version: str) -> None:
-        self._command = shlex.split(os.environ.get("CXX") or "c++")
+        self._command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
         program = shutil.which(self._command[0])
         if program is None:
             raise DriverError(
@@ -93,11 +94,15 @@ class Compiler:
         text = source.removeprefix(_CUPY_HEADERS)
         for pattern, replacement in _REWRITES:
             text = re.sub(pattern, replacement, text)
-        library = self._folder / f"{_digest(header, text, name, options)}.so"
-        if library.exists():
-            return library
-        arguments = [*options, "-include", self._prelude(header, name), "-shared", "-nostdlib", "-xc++", "-", "-lgcc"]
-        self._run(arguments, library, name, f"{text}\nCUSIM_EXPORT({name})\n")
+        arguments = [*options, "-include", self._prelude(header, name), "-xc++", "-"]
+        key = [header, text, name, options]
+        if _OWN_HEADER.search(text) or any(option.startswith(("-I", "-include")) for option in options):
+            key.append(self._run([*arguments, "-E"], name, text))  # its headers may have been edited
+        library = self._folder / f"{_digest(*key)}.so"
+        if not library.exists():
+            with _whole_or_absent(library) as partial:
+                linking = ["-shared", "-nostdlib", "-lgcc", "-o", str(partial)]
+                self._run([*arguments, *linking], name, f"{text}\nCUSIM_EXPORT({name})\n")
         return library
 
     def _write_headers(self, headers: dict[str, str]) -> None:
@@ -112,19 +117,17 @@ class Compiler:
         path = self._folder / "include" / header
         precompiled = path.with_suffix(".h.gch")
         if not precompiled.exists():
-            self._run(["-xc++-header", str(path)], precompiled, kernel)
+            with _whole_or_absent(precompiled) as partial:
+                self._run(["-xc++-header", str(path), "-o", str(partial)], kernel)
         return str(path)
 
-    def _run(self, arguments: Sequence[str], output: Path, kernel: str, source: str = "") -> None:
-        with _whole_or_absent(output) as partial:
-            command = [*self._command, *self._flags, *arguments, "-o", str(partial)]
-            result = subprocess.run(command, input=source.encode(), capture_output=True)
-            if result.returncode:
-                log = result.stderr.decode(errors="replace").splitlines()
-                errors = [line for line in log if "error" in line.lower()] or log
-                raise NotSimulatedError(
-                    f"kernel {kernel}", reason="\n".join(["The host's compiler said:", *errors[:5]])
-                )
+    def _run(self, arguments: Sequence[str], kernel: str, source: str = "") -> str:
+        result = subprocess.run([*self._command, *self._flags, *arguments], input=source.encode(), capture_output=True)
+        if result.returncode:
+            log = result.stderr.decode(errors="replace").splitlines()
+            errors = [line for line in log if "error" in line.lower()] or log
+            raise NotSimulatedError(f"kernel {kernel}", reason="\n".join(["The host's compiler said:", *errors[:5]]))
+        return result.stdout.decode(errors="replace")
 
 
 def _cache_folder() -> Path:

@@ -1,5 +1,7 @@
 """What is most likely to help after a request has been refused."""
 
+import math
+import os
 from collections import Counter
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from cupool._util.text import plural
 # About what a context and CuPy's kernels take. Less than this outside the pool is nobody's fault.
 _USUAL_OUTSIDE_BYTES = 600 << 20
 _FEWEST_STEPS = 5
+_OVERFLOW_MARGIN = 1.25
 _LARGE_SHARE = 0.25  # of the live bytes
 
 
@@ -21,14 +24,27 @@ class Refusal:
     """What a snapshot does not tell about a failed request."""
 
     size: int
+    note: str
+    """Why compaction or overflow did not help."""
+    restoring: bool
+    """The request was `restore`, and `size` is what stays on the host."""
     capturing: bool
     earlier_pool_bytes: int
     """Held by the pools that this one took the place of. They count towards its limit."""
+    overflow_budget: int
+
+    def lacking(self, now: Snapshot) -> int:
+        return max(self.size - now.available_bytes, 1)
 
 
 def advise(now: Snapshot, refusal: Refusal) -> str:
     size = refusal.size
-    lacking = max(size - now.available_bytes, 1)
+    lacking = refusal.lacking(now)
+    if refusal.restoring:
+        return (
+            f"make room on the device, and restore again. Nothing is lost: {format_bytes(now.host_bytes)} stays in "
+            "host memory, where it can be used, more slowly."
+        )
     if size > now.device_total_bytes and now.backend != "managed":
         return (
             f"check the array's shape and dtype, or work on it in pieces: {format_bytes(size)} is more than the "
@@ -45,7 +61,7 @@ def advise(now: Snapshot, refusal: Refusal) -> str:
     )
 
 
-def growth(blocks: BlockList) -> list[str]:
+def growth(blocks: BlockList) -> str:
     """A line on the stack that holds most, if every pass through it has left a block behind."""
     sizes: Counter[int] = Counter()
     counts: Counter[int] = Counter()
@@ -58,8 +74,22 @@ def growth(blocks: BlockList) -> list[str]:
         finished_passes = call_sites.passes(stack) - 1  # the last may be the one that failed
         if counts[stack] >= finished_passes >= _FEWEST_STEPS and call_sites.name(stack):
             place = origin(call_sites.name(stack), call_sites.callers(stack))
-            return [f"Grown in every step, to {format_bytes(size)} in {plural(counts[stack], 'block')}: {place}"]
-    return []
+            return f"Grown in every step, to {format_bytes(size)} in {plural(counts[stack], 'block')}: {place}"
+    return ""
+
+
+def on_overflow(now: Snapshot, refusal: Refusal) -> str:
+    """A line with a budget of host memory that would have served the request, if there is one."""
+    needed = now.host_bytes + refusal.lacking(now)
+    if now.backend != "vmm" or refusal.restoring or _OVERFLOW_MARGIN * needed <= refusal.overflow_budget:
+        return ""
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        return ""
+    budget = f"{math.ceil(_OVERFLOW_MARGIN * needed / 2**30)}GiB"
+    return (
+        f'Host memory could take the excess, more slowly: cupool.install(overflow="{budget}"), or '
+        f"CUPOOL_OVERFLOW={budget}, covers this request. Later ones may need more."
+    )
 
 
 def _on_waste(now: Snapshot, least: float) -> str:
@@ -123,11 +153,16 @@ _ON_FFT_PLANS = "call cupy.fft.config.get_plan_cache().clear(), or cap that cach
 
 def _on_the_pool(now: Snapshot, refusal: Refusal, lacking: int) -> str:
     """Advice on whatever, other than the program's arrays, would alone make room."""
+    if now.compactable_bytes >= lacking and not refusal.capturing:
+        return (
+            "call pool.compact() while no other thread uses the GPU, and try again: there is enough cached memory, "
+            "in the gaps between live arrays."
+        )
     if now.fft_plan_bytes >= lacking:
         return _ON_FFT_PLANS
     if now.graph_bytes >= lacking:
         return "drop the CUDA graphs that you no longer launch: each keeps the memory it used while captured."
-    needed = now.live_bytes + now.graph_bytes + refusal.earlier_pool_bytes + refusal.size
+    needed = now.live_bytes - now.host_bytes + now.graph_bytes + refusal.earlier_pool_bytes + refusal.size
     room = now.held_bytes + refusal.earlier_pool_bytes + now.device_free_bytes
     if now.limit_bytes and now.limit_bytes < needed <= room:
         return (

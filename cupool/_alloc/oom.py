@@ -12,7 +12,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc.advice import Refusal, advise, growth
+from cupool._alloc.advice import Refusal, advise, growth, on_overflow
 from cupool._alloc.holders import search
 from cupool._alloc.holders.model import Cause, Holder, saved_traceback_holder
 from cupool._alloc.snapshot import BlockList, Snapshot, totals
@@ -23,16 +23,23 @@ if TYPE_CHECKING:
     from cupool._alloc.pool import DevicePool
 
 
-def out_of_memory(pool: "DevicePool", size: int, note: str = "") -> Exception:
-    """`note` says why compaction or overflow did not help."""
+def out_of_memory(pool: "DevicePool", size: int, note: str = "", *, restoring: bool = False) -> Exception:
+    """`note` says why compaction or overflow did not help. `restoring` means that `size` bytes stay on the host."""
     lib.cp_record_failure()
     arguments = size, pool.total_bytes(), pool.get_limit()
     error: Exception = binding.module().cuda.memory.OutOfMemoryError(*arguments)
     # The caller must get this error even if the account cannot be made.
     with contextlib.suppress(Exception):
+        refusal = Refusal(
+            size,
+            note,
+            restoring=restoring,
+            capturing=_is_capturing(),
+            earlier_pool_bytes=pool._pool._predecessors.held_bytes(pool.id),
+            overflow_budget=pool._pool._options.overflow or 0,
+        )
         message = _Message(error)
-        message.account = _Account(pool, size, error)
-        message.note = note
+        message.account = _Account(pool, refusal, error)
         error.args = (message,)
         _pickle_with_message(error, arguments)
     return error
@@ -42,10 +49,9 @@ class _Message(str):
     """CuPy's one line, to code that takes `error.args[0]` apart. Printed or pickled, it has the account as well."""
 
     account: "_Account"
-    note: str
 
     def __str__(self) -> str:
-        return "\n".join([self, *self.account.lines(), self.note]).rstrip()
+        return "\n".join([self, *self.account.lines()])
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -66,12 +72,12 @@ def _pickle_with_message(error: Exception, arguments: tuple[int, ...]) -> None:
 class _Account:
     """The pool as it was at the error. It keeps alive neither the pool nor the error, whose traceback has arrays."""
 
-    def __init__(self, pool: "DevicePool", size: int, error: Exception) -> None:
+    def __init__(self, pool: "DevicePool", refusal: Refusal, error: Exception) -> None:
         self._pool = weakref.ref(pool._pool)
         self._device = pool.id
         self._process = os.getpid()
         self._error = weakref.ref(error)
-        self._refusal = Refusal(size, _is_capturing(), pool._pool._predecessors.held_bytes(pool.id))
+        self._refusal = refusal
         self._totals = totals(pool)
         self._blocks = BlockList(pool)
         # An interactive interpreter replaces its saved traceback with this error's before it prints the message.
@@ -91,7 +97,14 @@ class _Account:
         now = dataclasses.replace(self._totals, blocks=self._blocks.described())
         with contextlib.suppress(Exception):  # the numbers are worth having without the holders
             now = self._with_holders(now)
-        return [repr(now), *growth(self._blocks), f"Most likely to help: {advise(now, self._refusal)}"]
+        lines = [
+            repr(now),
+            growth(self._blocks),
+            self._refusal.note,
+            on_overflow(now, self._refusal),
+            f"Most likely to help: {advise(now, self._refusal)}",
+        ]
+        return list(filter(None, lines))
 
     def _with_holders(self, now: Snapshot) -> Snapshot:
         sizes = self._still_live()

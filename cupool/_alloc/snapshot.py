@@ -40,7 +40,7 @@ class LiveBlock:
 
 @dataclass(frozen=True, repr=False)
 class Snapshot:
-    """What `pool.snapshot()` returns. held_bytes == live_bytes + cached_bytes + graph_bytes"""
+    """What `pool.snapshot()` returns. held_bytes + host_bytes == live_bytes + cached_bytes + graph_bytes"""
 
     device: str
     backend: str
@@ -61,6 +61,10 @@ class Snapshot:
     """The largest block that could be had."""
     blocks: tuple[LiveBlock, ...]
     """The largest first."""
+    host_bytes: int = field(default=0, kw_only=True)
+    """The part of the pool that is in host memory, after overflow or offloading. `held_bytes` leaves it out."""
+    compactable_bytes: int = field(default=0, kw_only=True)
+    """What `pool.compact()` could gain."""
     holders: tuple[Holder, ...] = field(default=(), kw_only=True)
     """What keeps the blocks alive, the largest first."""
     search_complete: bool = field(default=False, kw_only=True)
@@ -81,14 +85,12 @@ class Snapshot:
         return f"{self.device} has {format_bytes(self.device_total_bytes)}{limit} ({self.backend} backend)"
 
     def _parts(self) -> list[tuple[int, str]]:
-        rare = [
-            (self.fft_plan_bytes, "of that held by CuPy's FFT plan cache"),
-            (self.graph_bytes, "held by graphs"),
-        ]
         return [
             (self.live_bytes, f"live, in {plural(len(self.blocks), 'block')}"),
-            *(part for part in rare if part[0]),
+            *_if_any(self.fft_plan_bytes, "of that held by CuPy's FFT plan cache"),
+            *_if_any(self.graph_bytes, "held by graphs"),
             (self.cached_bytes, "cached by the pool"),
+            *_if_any(self.host_bytes, "of all that in host memory, not on the device (overflowed or offloaded)"),
             (self.outside_bytes, "held outside the pool (contexts, other libraries and processes)"),
             (self.device_free_bytes, "free on the device"),
         ]
@@ -140,7 +142,8 @@ class Snapshot:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        page = f"<p><b>{markup.text(self._title())}</b></p>{_table('', self._parts(), self.device_total_bytes)}"
+        whole = max(self.device_total_bytes, self.live_bytes)
+        page = f"<p><b>{markup.text(self._title())}</b></p>{_table('', self._parts(), whole)}"
         total = sum(block.bytes for block in self.blocks)
         page += _table("Who holds it", self._holder_rows(_NOTEBOOK_ROWS), total)
         if any(block.site for block in self.blocks):
@@ -149,6 +152,10 @@ class Snapshot:
             sizes = ", ".join(markup.size(block.bytes) for block in self.blocks[:_ROWS])
             page += f"<p>The largest blocks: {sizes}. After <code>%load_ext cupool</code>, blocks get call sites.</p>"
         return f"<div>{page}</div>"
+
+
+def _if_any(size: int, what: str) -> list[tuple[int, str]]:
+    return [(size, what)] if size else []
 
 
 def _section(title: str, rows: list[tuple[int, str]]) -> list[str]:
@@ -176,7 +183,7 @@ def take(pool: "DevicePool", *, holders: bool = True) -> Snapshot:
 def totals(pool: "DevicePool") -> Snapshot:
     """A snapshot without its blocks and holders, which are the costly part."""
     counters, survey = pool._counters(), pool._survey()
-    idle = counters.held_bytes - counters.live_bytes
+    idle = counters.held_bytes + counters.host_bytes - counters.live_bytes
     graph_bytes = min(survey.graph_bytes, idle)  # other threads may have moved on between the two readings
     return Snapshot(
         device=pool.name,
@@ -192,6 +199,8 @@ def totals(pool: "DevicePool") -> Snapshot:
         limit_bytes=pool.get_limit(),
         available_bytes=survey.available_bytes,
         blocks=(),
+        host_bytes=counters.host_bytes,
+        compactable_bytes=survey.compactable_bytes,
     )
 
 

@@ -59,12 +59,14 @@ class _Extension:
 
     @output_can_be_silenced
     def magic(self, line: str, cell: str | None = None) -> Any:
-        """Show or free GPU memory.
+        """Show, free or move GPU memory.
 
         %cupool                  What is held now, and by which variables.
         %%cupool                 Run the cell, then show its peak and the lines that held it.
         %cupool release          Drop the last error's traceback, and so the arrays of the functions in it.
         %cupool release out      Also drop the results that cells have shown: Out, _ and the like.
+        %cupool offload [x, y]   Move everything, or the arrays in x and y, to host memory. They stay usable.
+        %cupool restore [x, y]   Bring them back to the GPU.
         """
         words = line.partition("#")[0].split()
         if cell is not None:
@@ -76,8 +78,12 @@ class _Extension:
                 _show()
             case ["release"] | ["release", "out"]:
                 self._release(outputs="out" in words)
+            case ["offload" | "restore" as command, *_]:
+                self._move(command, line.strip().removeprefix(command).strip() if words[1:] else "")
             case _:
-                raise UsageError(f"%cupool takes nothing, `release` or `release out`, not {line.strip()!r}")
+                raise UsageError(
+                    f"%cupool takes nothing, `release`, `release out`, `offload` or `restore`, not {line.strip()!r}"
+                )
         return None
 
     def _measure(self, cell: str) -> Any:
@@ -106,6 +112,38 @@ class _Extension:
         if last is None:
             return None
         return eval(shell.compile(ast.Expression(last.value), file, "eval"), shell.user_global_ns, shell.user_ns)
+
+    def _move(self, command: str, expressions: str) -> None:
+        """`command` is the name of the pool's method."""
+        before = _host_bytes()
+        try:
+            if expressions:
+                getattr(_pool(), command)(*self._arrays_in(expressions))
+            else:
+                for device in _devices():
+                    getattr(device, command)()
+        except CupoolError as error:
+            raise UsageError(str(error)) from None
+        after = _host_bytes()
+        on_device = sum(device.total_bytes() for device in _devices())
+        print(
+            f"cupool: moved {format_bytes(abs(after - before))}. The pool now has {format_bytes(on_device)} on the "
+            f"GPU and {format_bytes(after)} in host memory."
+        )
+
+    def _arrays_in(self, expressions: str) -> list[object]:
+        """Plain names may be separated by spaces alone."""
+        names = expressions.partition("#")[0].split()
+        if all(name.isidentifier() for name in names):
+            expressions = ", ".join(names)
+        try:
+            things = self._shell.ev(f"[{expressions}\n]")
+        except (NameError, SyntaxError) as error:
+            raise UsageError(f"cannot evaluate {expressions!r}: {error}") from None
+        arrays = search.arrays_in(things, _live_blocks())
+        if not arrays:
+            raise UsageError(f"found no array from cupool's memory in {expressions!r}")
+        return arrays
 
     def _release(self, outputs: bool) -> None:
         before = _live_bytes()
@@ -136,7 +174,7 @@ class _Extension:
         error = getattr(result, "error_in_exec", None)
         if error is None or isinstance(error, UsageError):
             return
-        sizes = {address: size for device in _devices() for address, size in BlockList(device).sizes().items()}
+        sizes = _live_blocks()
         least = 1 if isinstance(error, MemoryError) else _WORTH_A_NOTICE
         # The glance spares a typing mistake the wait for a whole search.
         if least > 1 and sum(sizes[address] for address in search.in_saved_traceback(sizes)) < least:
@@ -165,6 +203,15 @@ def _devices() -> list[DevicePool]:
 
 def _live_bytes() -> int:
     return sum(device.used_bytes() for device in _devices())
+
+
+def _host_bytes() -> int:
+    return sum(device.stats().host_bytes for device in _devices())
+
+
+def _live_blocks() -> dict[int, int]:
+    """The bytes at each address."""
+    return {address: size for device in _devices() for address, size in BlockList(device).sizes().items()}
 
 
 def _show() -> None:

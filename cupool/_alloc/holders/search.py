@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Iterator, Mapping, Set
 
 from cupool._alloc.holders import roots
@@ -39,6 +40,14 @@ def in_saved_traceback(sizes: Mapping[int, int]) -> frozenset[int]:
         graph = Graph(Blocks(sizes), Roots(None).barriers)
         graph.explore(roots.saved_traceback(), Deadline(_GLANCE_SECONDS))
         return frozenset(graph.addresses.values())
+
+
+def arrays_in(things: list[object], sizes: Mapping[int, int]) -> list[object]:
+    """An array or a pointer for each block that these objects lead to. This search has no time limit."""
+    with _no_collections():
+        graph = Graph(Blocks(sizes), Roots(None).barriers)
+        graph.explore([roots.Root(things, "", "", roots.Rank.USER)], Deadline(math.inf))
+        return list({address: graph.objects[key] for key, address in graph.addresses.items()}.values())
 
 
 @contextlib.contextmanager

@@ -159,6 +159,39 @@ def test_an_installed_pool_keeps_its_options(run):
     assert "limited" not in run("%cupool").text
 
 
+def test_offload_and_restore(run):
+    run("x = cp.empty(64 << 20, 'b'); model = {i: [cp.empty(32 << 20, 'b')] for i in range(4)}")
+    assert "has 64.00 MiB on the GPU and 128.00 MiB in host memory" in run("%cupool offload model").text
+    assert "128.00 MiB  of all that in host memory" in run("%cupool").text
+    assert "moved 64.00 MiB. The pool now has 0 B on the GPU" in run("%cupool offload").text
+    assert run("print(cupool.sim.held_bytes())").text == "0\n"
+    assert "moved 96.00 MiB" in run("%cupool restore x, model[2]  # two of them").text
+    assert "moved 96.00 MiB" in run("%cupool restore x model").text
+    assert "found no array" in run("%cupool offload work", fails=True).text
+    assert "name 'y' is not defined" in run("%cupool offload y", fails=True).text
+    assert "192.00 MiB on the GPU and 0 B in host memory" in run("%cupool restore").text
+
+
+def test_the_kernels_own_threads_allow_compaction_and_a_busy_one_does_not(run):
+    run("""
+        import threading
+        pool = cupool.install(limit="1GiB")
+        pool.malloc(1000 << 20)
+        kept = [pool.malloc(size << 20) for size in (4, 12) * 62][::2]
+        def spin():
+            while busy:
+                pass
+        busy = True
+        thread = threading.Thread(target=spin, name="spinner")
+        thread.start()
+    """)
+    error = run("pool.malloc(700 << 20)", fails=True).error
+    run("busy = False; thread.join()")
+    assert re.search(r"Compaction would have freed .* the thread 'spinner' might use the GPU", error)
+    run("%%cupool\nlarge = pool.malloc(700 << 20)")
+    run("cupool.install();")
+
+
 def test_wrong_use(run):
     assert "not 'relese'" in run("%cupool relese", fails=True).text
     assert "takes no arguments" in run("%%cupool release\nx = 1", fails=True).text

@@ -273,3 +273,46 @@ def test_the_error_keeps_nothing_alive(pool, cupy, read):
     finally:
         gc.enable()
     assert "601.00 MiB  live" in str(message)
+
+
+def test_compaction_that_was_not_allowed(pool, sim, cupy, refusal):
+    sim.configure(capacity="8GiB")
+    pool = cupool.install(compact="never", limit="1GiB")
+    pool.malloc(1000 * MiB)
+    kept = [pool.malloc(size * MiB) for size in (4, 12) * 62][::2]
+    *_, note, _, last = str(refusal(pool, 700 * MiB)).splitlines()
+    assert re.fullmatch(r'Compaction would have freed .*, but the option is compact="never"\.', note)
+    assert advice(last).startswith("call pool.compact()")
+    pool.compact()
+    kept.append(pool.malloc(700 * MiB))
+
+
+@pytest.mark.filterwarnings("ignore:gpu0 is full")
+@pytest.mark.parametrize("budget", [None, "100MiB"])
+def test_the_suggested_overflow_is_enough(pool, cupy, refusal, budget):
+    pool = cupool.install(overflow=budget)
+    kept = pool.malloc(900 * MiB)
+    text = str(refusal(pool, 1000 * MiB))
+    assert ("the overflow budget is used up" in text) == bool(budget)
+    (suggested,) = re.findall(r'cupool.install\(overflow="(\w+)"\)', text)
+    assert suggested == "2GiB"
+    del kept
+    pool = cupool.install(overflow=suggested)
+    kept = [pool.malloc(900 * MiB), pool.malloc(1000 * MiB)]
+    assert pool.snapshot().host_bytes >= (1900 - 1024) * MiB
+    del kept
+
+
+def test_overflow_is_not_suggested_where_it_cannot_work(pool, refusal):
+    assert "overflow" not in str(refusal(cupool.MemoryPool("malloc"), 2 << 30))
+    assert "overflow=" not in str(refusal(pool, 1 << 50))
+
+
+def test_host_bytes(pool, cupy, refusal):
+    away, here = cupy.empty(300 * MiB, "b"), cupy.empty(500 * MiB, "b")
+    pool.offload(away)
+    now = pool.snapshot()
+    assert (now.host_bytes, now.held_bytes, now.live_bytes, now.cached_bytes) == (300 * MiB, 500 * MiB, 800 * MiB, 0)
+    assert "in host memory" in now._repr_html_()
+    assert "300.00 MiB  of all that in host memory" in str(refusal(pool, 600 * MiB))
+    del here

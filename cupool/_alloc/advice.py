@@ -16,6 +16,7 @@ from cupool._util.text import plural
 _USUAL_OUTSIDE_BYTES = 600 << 20
 _FEWEST_STEPS = 5
 _OVERFLOW_MARGIN = 1.25
+_OVERFLOW_SPARE_BYTES = 256 << 20  # the most that an overflowing pool leaves free on the device
 _LARGE_SHARE = 0.25  # of the live bytes
 
 
@@ -81,13 +82,16 @@ def growth(blocks: BlockList) -> str:
 def on_overflow(now: Snapshot, refusal: Refusal) -> str:
     """A line with a budget of host memory that would have served the request, if there is one."""
     needed = now.host_bytes + refusal.lacking(now)
-    if now.backend != "vmm" or refusal.restoring or _OVERFLOW_MARGIN * needed <= refusal.overflow_budget:
+    if now.backend != "vmm" or refusal.restoring or needed + _OVERFLOW_SPARE_BYTES <= refusal.overflow_budget:
         return ""
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         return ""
-    budget = f"{math.ceil(_OVERFLOW_MARGIN * needed / 2**30)}GiB"
+    budget = f"{math.ceil((_OVERFLOW_MARGIN * needed + _OVERFLOW_SPARE_BYTES) / 2**30)}GiB"
+    start = "Host memory could take the excess, more slowly"
+    if refusal.overflow_budget:
+        start = f"The overflow budget of {format_bytes(refusal.overflow_budget)} is too small"
     return (
-        f'Host memory could take the excess, more slowly: cupool.install(overflow="{budget}"), or '
+        f'{start}: cupool.install(overflow="{budget}"), or '
         f"CUPOOL_OVERFLOW={budget}, covers this request. Later ones may need more."
     )
 

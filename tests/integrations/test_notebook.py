@@ -175,9 +175,9 @@ def test_offload_and_restore(run):
 def test_the_kernels_own_threads_allow_compaction_and_a_busy_one_does_not(run):
     run("""
         import threading
-        pool = cupool.install(limit="1GiB")
-        pool.malloc(1000 << 20)
-        kept = [pool.malloc(size << 20) for size in (4, 12) * 62][::2]
+        pool = cp.get_default_memory_pool()
+        pool.malloc(16000 << 20)
+        kept = [pool.malloc(size << 20) for size in (12, 20) * 500][::2]
         def spin():
             while busy:
                 pass
@@ -185,11 +185,10 @@ def test_the_kernels_own_threads_allow_compaction_and_a_busy_one_does_not(run):
         thread = threading.Thread(target=spin, name="spinner")
         thread.start()
     """)
-    error = run("pool.malloc(700 << 20)", fails=True).error
+    error = run("pool.malloc(9500 << 20)", fails=True).error
     run("busy = False; thread.join()")
     assert re.search(r"Compaction would have freed .* the thread 'spinner' might use the GPU", error)
-    run("%%cupool\nlarge = pool.malloc(700 << 20)")
-    run("cupool.install();")
+    run("%%cupool\nlarge = pool.malloc(9500 << 20)")
 
 
 def test_wrong_use(run):

@@ -276,15 +276,15 @@ def test_the_error_keeps_nothing_alive(pool, cupy, read):
 
 
 def test_compaction_that_was_not_allowed(pool, sim, cupy, refusal):
-    sim.configure(capacity="8GiB")
-    pool = cupool.install(compact="never", limit="1GiB")
-    pool.malloc(1000 * MiB)
-    kept = [pool.malloc(size * MiB) for size in (4, 12) * 62][::2]
-    *_, note, _, last = str(refusal(pool, 700 * MiB)).splitlines()
+    sim.configure(capacity="16GiB")
+    pool = cupool.install(compact="never")
+    pool.malloc(16000 * MiB)
+    kept = [pool.malloc(size * MiB) for size in (12, 20) * 500][::2]
+    *_, note, _, last = str(refusal(pool, 9500 * MiB)).splitlines()
     assert re.fullmatch(r'Compaction would have freed .*, but the option is compact="never"\.', note)
     assert advice(last).startswith("call pool.compact()")
     pool.compact()
-    kept.append(pool.malloc(700 * MiB))
+    kept.append(pool.malloc(9500 * MiB))
 
 
 @pytest.mark.filterwarnings("ignore:gpu0 is full")
@@ -293,7 +293,7 @@ def test_the_suggested_overflow_is_enough(pool, cupy, refusal, budget):
     pool = cupool.install(overflow=budget)
     kept = pool.malloc(900 * MiB)
     text = str(refusal(pool, 1000 * MiB))
-    assert ("the overflow budget is used up" in text) == bool(budget)
+    assert ("could not overflow" in text) == ("budget of 100.00 MiB is too small" in text) == bool(budget)
     (suggested,) = re.findall(r'cupool.install\(overflow="(\w+)"\)', text)
     assert suggested == "2GiB"
     del kept

@@ -76,6 +76,11 @@ def test_options_headers_and_a_kernels_own_integer_types(tmp_path):
     assert launch("*out = int64_t(A + B + C);", 1, before=before, options=(*options, f"-I{tmp_path}")) == [341]
 
 
+def test_intrinsics_that_cupys_own_kernels_use():
+    body = "__builtin_assume(t == 0); out[0] = __float2ll_rn(2.5f); out[1] = __mul24(0x1FFFFFF, 3);"
+    assert_array_equal(launch(body, 2, block=(1,)), [2, -3])
+
+
 def test_templates_are_found_by_their_names():
     source = "template <class T, int n> __global__ void fill(T *out, T value) { *out = n * value; }"
     out = cupy.zeros(1, "f4")

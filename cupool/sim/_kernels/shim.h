@@ -26,6 +26,7 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static __align__(16)
 #define __trap __builtin_trap
+#define __builtin_assume(condition)
 #define assert(condition) ((condition) ? (void)0 : __trap())
 
 // clang-format off
@@ -147,6 +148,8 @@ inline double __dmul_rn(double x, double y) { return x * y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __fadd_rn(float x, float y) { return x + y; }
 inline int __float2int_rn(float x) { return lrintf(x); }
+inline long long __float2ll_rn(float x) { return llrintf(x); }
+inline int __mul24(int x, int y) { return (x << 8 >> 8) * (y << 8 >> 8); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline unsigned __umulhi(unsigned x, unsigned y) { return uint64_t(x) * y >> 32; }
 inline float __fdividef(float x, float y) { return x / y; }

@@ -65,7 +65,7 @@ test-package: $(VENV)/ready-for-tests
 	cd build/package && wheel=$$(ls *.whl) && set -ef && for cupy in $(OTHER_CUPYS); do \
 		venv/bin/python $(PIP) $$wheel $$cupy hypothesis pytest pytest-timeout; \
 		venv/bin/cupool doctor --check --simulate; \
-		venv/bin/cupool bench --no-fit --passes 1; \
+		venv/bin/cupool bench --no-fit --no-programs --passes 1; \
 		venv/bin/pytest -q -c ../../pyproject.toml ../../tests/core ../../tests/plan; \
 	done
 

@@ -170,7 +170,7 @@ class Check:
         self.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", rounds, "--pairs", pairs)
         overflow = "bench/overflow.py", "--passes", passes
         self.measure("bench/overflow.py", 60, *overflow)
-        self.measure("cupool bench", 150, "-m", "cupool", "bench", "--no-fit", "--passes", passes)
+        self.measure("cupool bench", 150, "-m", "cupool", "bench", "--no-fit", "--no-programs", "--passes", passes)
         if oversubscribe:  # last, since it can hang the GPU
             self.measure("bench/overflow.py --oversubscribe", 90, *overflow, "--oversubscribe")
 

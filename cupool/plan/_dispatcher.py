@@ -50,6 +50,7 @@ class _Call:
     replay: Replay | None = None
     plans: list[StreamPlan] | None = None
     arena_set: _ArenaSet | None = None
+    interrupted: bool = False  # then it was cut short, which says nothing about the plan
 
 
 class Dispatcher:
@@ -81,6 +82,9 @@ class Dispatcher:
                 call.state.plans = plans
                 self._recordings += 1
             return result
+        except KeyboardInterrupt:
+            call.interrupted = True
+            raise
         finally:
             self._end(call)
 
@@ -123,7 +127,7 @@ class Dispatcher:
             arena_set.replay = call.replay = call.arena_set = None
             self._hits += replay.hits
             self._fallbacks += replay.fallbacks
-            if state.plans is call.plans:
+            if state.plans is call.plans and not call.interrupted:
                 state.deviations = state.deviations + 1 if deviated else 0
             if state.deviations == state.most_deviations:
                 state.plans, state.arena_sets, state.deviations = None, [], 0

@@ -479,17 +479,17 @@ def test_a_first_call_that_fills_a_cache_is_recorded_again(pool, new, copied, re
 
 @pytest.mark.parametrize("allocator", ["cupool", "another cupool", "cupy"])
 def test_an_idle_arena_gives_way_to_any_allocation(sim, cupy, pipeline, values, allocator):
-    sim.configure(capacity="256MiB")
+    sim.configure(capacity="32MiB")
     first = cupy.get_default_memory_pool() if allocator == "cupy" else cupool.MemoryPool()
     second = cupool.MemoryPool() if allocator == "another cupool" else first
     function = planned(pipeline)
     with cupy.cuda.using_allocator(first.malloc):
-        function(1, 64 * MiB), function(1, 64 * MiB)
-    assert function.stats().arena_bytes == 128 * MiB
+        function(1, 8 * MiB), function(1, 8 * MiB)
+    assert function.stats().arena_bytes == 16 * MiB
     with cupy.cuda.using_allocator(second.malloc):
-        cupy.empty(200 * MiB, "u1")
+        cupy.empty(24 * MiB, "u1")
         assert function.stats().arena_bytes == 0
-        assert values(function(2, 64 * MiB)[:8]) == {2} and function.stats().hits == 6
+        assert values(function(2, 8 * MiB)[:8]) == {2} and function.stats().hits == 6
 
 
 def test_an_arena_stays_while_it_is_in_use_and_while_memory_is_plentiful(pool, pipeline, values):
@@ -532,3 +532,16 @@ def test_an_interrupted_call_leaves_nothing_behind(pool, cupy, streams, call):
     with streams[0]:
         prepare()
         assert interrupted_at_each_step(function, check) > 50
+
+
+def test_interrupted_calls_do_not_count_against_the_plan(pool, pipeline):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    function = planned(pipeline)
+    function(1)
+    for _ in range(4):
+        with pytest.raises(KeyboardInterrupt):
+            function(1, hook=interrupt)
+    function(1)
+    assert function.stats().recordings == 1

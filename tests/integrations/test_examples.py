@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import statistics
 from pathlib import Path
 
@@ -37,3 +38,12 @@ def test_example(name, expected):
 def test_one_pool_holds_little_more_than_is_live(second, figure):
     peaks = [float(run_script("bench/sharing.py", "--measure", second, "one", seed)) for seed in range(5)]
     assert min(peaks) >= 1 and figure(peaks) <= 1.05
+
+
+def test_the_manuals_examples_run(sim):
+    page = ROOT / "docs/integrations.md"
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    result = run_python(
+        "import cupool.sim; cupool.sim.enable(); import cupy\n" + "".join(examples) + "print(len(handle))"
+    )
+    assert (result.stdout, result.stderr) == ("64\n", "")

@@ -42,6 +42,8 @@ def library(request, monkeypatch, tmp_path):
     (tmp_path / f"{request.param}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(mpi, "_warned", False)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    mpi._watch_imports.cache_clear()
     yield request.param
     del sys.modules[request.param]
 

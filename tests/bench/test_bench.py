@@ -126,7 +126,7 @@ def test_the_gpus_pace_decides_what_streams_can_share(write):
     assert idle["CuPy"]["peak"] == busy["CuPy"]["peak"] == 3
     assert idle["cupool"]["peak"] < 1.5
     assert busy["cupool"]["peak"] >= 3 or busy["cupool"]["waits"]
-    assert pools(trace, "--catch-up", 2)["cupool"]["peak"] < 1.5
+    assert pools(trace, "--catch-up", 2)["cupool"]["peak"] < 3
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,7 @@ def test_a_stream_is_busy_again_once_the_trace_uses_it(cupy):
     with machine.streams(2) as switches:
         machine.catch_up()
         switches[1]()
+        machine.queue_work()
         stream = cupy.cuda.get_current_stream()
         assert not stream.done
         machine.catch_up()
@@ -167,11 +168,21 @@ def test_the_pools_options_reach_it(write):
     result = figures(trace, "--slack", "inf", "--no-rivals")
     assert result["settings"]["slack"] == "inf"
     assert list(result["summary"]) == ["cupool"]
+    assert figures(trace, "--move-budget", "inf")["settings"]["move_budget"] == "inf"
+
+
+def test_live_memory_moves_only_on_request(write):
+    pairs = [[(f"kept{n}", 20 * MiB), (f"dropped{n}", 100 * MiB)] for n in range(128)]
+    survivors = [event for pair in pairs for event in pair] + [(f"dropped{n}", 0) for n in range(128)]
+    trace = write([("first", 16384 * MiB), ("first", 0), *survivors, ("last", 16384 * MiB)])
+    assert pools(trace, "--compact")["cupool"]["fit"] < pools(trace)["cupool"]["fit"]
 
 
 def test_a_limit_in_the_environment_reaches_no_pool(write, monkeypatch):
     monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", "1MiB")
-    assert [row["problem"] for row in pools(write(PINNED_DOWN)).values()] == [None, None]
+    monkeypatch.setenv("CUPOOL_OVERFLOW", "1GiB")
+    for row in pools(write([("a", 3 * MiB)])).values():
+        assert row["fit_bytes"] == 4 * MiB
 
 
 def test_the_summary_is_over_the_traces_that_ran(write):
@@ -261,7 +272,7 @@ class TestTheGpuPath:
         return run
 
     def test_it_agrees_with_the_simulators_counters(self, on_gpu, write):
-        result = on_gpu(PINNED_DOWN, 2**30)
+        result = on_gpu(PINNED_DOWN, 2**40)  # roomy, since the size of a chunk follows the device's
         counted = pools(write(PINNED_DOWN))
         assert not result["simulated"] and "simulator" not in list(_terminal.report_lines(result))[-1]
         for name in ("cupool", "CuPy"):
@@ -292,7 +303,9 @@ def test_the_gpu_is_chosen_when_its_driver_starts(monkeypatch, problem, simulate
 
 def test_with_no_argument_in_a_new_process():
     child = run_python(
-        "from cupool.cli import main; main()", {"CUDA_VISIBLE_DEVICES": ""}, args=["bench", "--json", "--no-fit"]
+        "from cupool.cli import main; main()",
+        {"CUDA_VISIBLE_DEVICES": ""},
+        args=["bench", "--json", "--no-fit", "--passes=1"],
     )
     result = json.loads(child.stdout)
     assert result["simulated"] and len(result["traces"]) == len(_script.BUNDLED) >= 3

@@ -32,8 +32,8 @@ class Contender:
 
 
 def cupool(backend: str = "auto", slack: float = DEFAULT_SLACK, through_cupy: bool = True, **options: Any) -> Contender:
-    """`options` are further arguments of `MemoryPool`."""
-    options |= {"backend": backend, "slack": slack}
+    """`options` are further arguments of `MemoryPool`. Unless they say so, no live memory is moved."""
+    options = {"backend": backend, "slack": slack, "compact": "never", **options}
     return Contender(CUPOOL, functools.partial(_open_cupool if through_cupy else _open_core, options))
 
 

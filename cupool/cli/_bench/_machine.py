@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,7 +47,11 @@ class Machine(abc.ABC):
         """Let every stream finish its work."""
 
     @abc.abstractmethod
-    def work(self, seconds: float) -> None:
+    def queue_work(self) -> None:
+        """On a GPU that lags, make the current stream busy, as the program would. Call it inside `streams`."""
+
+    @abc.abstractmethod
+    def advance(self, seconds: float) -> None:
         """Let the time pass that the program's kernels would take, without counting it."""
 
     @abc.abstractmethod
@@ -86,6 +89,7 @@ class Simulator(Machine):
         self._lags = busy or lazy
         self._costs = costs
         self._base = 0
+        self._scratch = 0  # the address that queued work writes to
         self._options: dict[str, Any] = {
             "streams": "busy" if busy else "lazy" if lazy else "eager",
             "costs": None if costs == "free" else costs,
@@ -124,7 +128,7 @@ class Simulator(Machine):
     def paced_by_program(self) -> "Simulator":
         return Simulator(costs=self._costs, lazy=True)
 
-    def work(self, seconds: float) -> None:
+    def advance(self, seconds: float) -> None:
         sim.advance(seconds)
 
     def modelled_seconds(self) -> float:
@@ -132,22 +136,22 @@ class Simulator(Machine):
 
     @contextlib.contextmanager
     def streams(self, count: int) -> Iterator[list[Switch]]:
-        """A stream that has caught up is busy again as soon as the trace uses it, as it would be in the program."""
         with super().streams(count) as switches:
             if not (self._lags and self.has_cupy):
                 yield switches
                 return
-            cuda = binding.module().cuda
-            scratch = cuda.runtime.hostAlloc(1, 0)
-
-            def switch_and_work(switch: Switch) -> None:
-                switch()
-                cuda.runtime.memsetAsync(scratch, 0, 1, cuda.get_current_stream().ptr)
-
+            runtime = binding.module().cuda.runtime
+            self._scratch = runtime.hostAlloc(1, 0)
             try:
-                yield [functools.partial(switch_and_work, switch) for switch in switches]
+                yield switches
             finally:
-                cuda.runtime.freeHost(scratch)
+                runtime.freeHost(self._scratch)
+                self._scratch = 0
+
+    def queue_work(self) -> None:
+        if self._scratch:
+            cuda = binding.module().cuda
+            cuda.runtime.memsetAsync(self._scratch, 0, 1, cuda.get_current_stream().ptr)
 
 
 class Gpu(Machine):
@@ -183,7 +187,10 @@ class Gpu(Machine):
     def catch_up(self) -> None:
         self._runtime.deviceSynchronize()
 
-    def work(self, seconds: float) -> None:
+    def queue_work(self) -> None:
+        """No kernel is launched, so the GPU stays idle."""
+
+    def advance(self, seconds: float) -> None:
         """A real clock cannot be moved, so the pools see a program that does nothing but allocate."""
 
     def modelled_seconds(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cupool._alloc.options import DEFAULT_SLACK, device_options
+from cupool._alloc.options import DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, device_options
 from cupool._cupy import binding
 from cupool._util.errors import CupoolError
 from cupool.cli import _probe
@@ -44,6 +44,8 @@ class Settings:
     rivals: bool = True
     costs: str = "free"
     programs: bool = False
+    move_budget: float = DEFAULT_MOVE_BUDGET
+    compact: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,12 @@ class Results:
             }
             for script, rows in self.traces
         ]
-        slack = self.settings.slack
         return {
             "simulated": self.machine.simulated,
             "device": self.machine.name,
             "cupool": _probe.own_version(),
             "cupy": binding.module().__version__ if self.machine.has_cupy else None,
-            "settings": asdict(self.settings) | {"slack": slack if math.isfinite(slack) else "inf"},
+            "settings": {name: "inf" if value == math.inf else value for name, value in asdict(self.settings).items()},
             "notes": self.notes,
             "traces": traces,
             "summary": summarise([trace["pools"] for trace in traces]) if traces else {},
@@ -129,14 +130,13 @@ def quick_collections() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _no_limit_from_environment() -> Iterator[None]:
-    """Only some of the pools would heed it."""
-    limit = os.environ.pop("CUPY_GPU_MEMORY_LIMIT", None)
+def _no_limits_from_environment() -> Iterator[None]:
+    """Only some of the pools would heed them, and with overflow a trace fits any device."""
+    saved = {name: os.environ.pop(name) for name in ("CUPY_GPU_MEMORY_LIMIT", "CUPOOL_OVERFLOW") if name in os.environ}
     try:
         yield
     finally:
-        if limit is not None:
-            os.environ["CUPY_GPU_MEMORY_LIMIT"] = limit
+        os.environ.update(saved)
 
 
 def run(
@@ -148,12 +148,13 @@ def run(
 ) -> Results:
     """Every trace is read before any is replayed, so that a bad one costs no time."""
     try:
-        options = device_options(settings.backend, 0, None, settings.slack)
+        options = device_options(settings.backend, 0, None, settings.slack, move_budget=settings.move_budget)
     except ValueError as error:
         raise CupoolError(str(error)) from error
     scripts = [_script.load(path, settings.catch_up) for path in paths]
     notes = [warning for script in scripts for warning in script.warnings]
-    contenders = [_contenders.cupool(options.backend, options.slack, machine.has_cupy)]
+    moves = {"move_budget": options.move_budget, "compact": "always" if settings.compact else "never"}
+    contenders = [_contenders.cupool(options.backend, options.slack, machine.has_cupy, **moves)]
     if not machine.has_cupy:
         notes.append(
             "CuPy is not installed, so its row is missing, and cupool is called directly, with every event on one "
@@ -168,7 +169,7 @@ def run(
     programs = PROGRAMS if settings.programs else {}
     done = 0
     total = sum(len(script.trace) for script in scripts) * len(contenders) + len(programs) * _EVENTS_IN_A_PROGRAM
-    with quick_collections(), _no_limit_from_environment():
+    with quick_collections(), _no_limits_from_environment():
         for script, rows in traces:
             for contender in contenders:
                 on_step(f"{script.name} on {contender.name}", done, total)

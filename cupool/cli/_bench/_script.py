@@ -79,7 +79,9 @@ def _runs(stream: Any, block: Any, size: Any, catch_up: int | None, syncs: dict[
     blocks, sizes = block.tolist(), size.tolist()
     seconds = [least_gpu_seconds(size) if size else 0.0 for size in sizes]
     changes = (np.diff(stream) != 0) | (np.diff(np.cumsum(seconds) // _TICK_SECONDS) != 0)
-    edges = sorted({0, len(stream), *pauses, *syncs, *(np.flatnonzero(changes) + 1).tolist()})
+    # A program allocates before it queues more work, so the event after a sync is a run of its own.
+    after_syncs = [index + 1 for index in syncs]
+    edges = sorted({0, len(stream), *pauses, *syncs, *after_syncs, *(np.flatnonzero(changes) + 1).tolist()})
     return [
         Run(
             syncs.get(start, ()),
@@ -106,8 +108,10 @@ def play(
         if syncs and machine.has_cupy:
             _syncs.perform(syncs, events, switches)
         switches[stream]()
+        if not syncs:
+            machine.queue_work()
         for block, size in zip(blocks, sizes, strict=True):
             live[block] = allocate(size) if size else None
-        machine.work(gpu_seconds)
+        machine.advance(gpu_seconds)
         if then_catch_up:
             machine.catch_up()

@@ -91,7 +91,8 @@ def _trace_lines(result: Figures) -> Iterator[str]:
 
 def _heading(result: Figures) -> str:
     settings = result["settings"]
-    pools = f"cupool {result['cupool']} (backend {settings['backend']}, slack {settings['slack']})"
+    options = "backend {backend}, slack {slack}, move budget {move_budget}".format(**settings)
+    pools = f"cupool {result['cupool']} ({options}, {'with' if settings['compact'] else 'no'} compaction)"
     pools += f", CuPy {result['cupy']}" if result["cupy"] else ""
     if not result["simulated"]:
         return f"On {result['device']}: {pools}."

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from rich.markup import escape
 
-from cupool._alloc.options import BACKENDS, DEFAULT_SLACK
+from cupool._alloc.options import BACKENDS, DEFAULT_MOVE_BUDGET, DEFAULT_SLACK
 from cupool.cli import _output
 
 
@@ -13,6 +13,10 @@ from cupool.cli import _output
 @click.argument("traces", nargs=-1, metavar="[TRACE]...", type=click.Path(path_type=Path))
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="cupool's backend.")
 @click.option("--slack", type=float, default=DEFAULT_SLACK, help="cupool's slack: a fraction, or inf.")
+@click.option(
+    "--move-budget", type=float, default=DEFAULT_MOVE_BUDGET, help="cupool's move_budget: a fraction, or inf."
+)
+@click.option("--compact", is_flag=True, help="Let cupool move live memory on a full device.")
 @click.option("--passes", type=click.IntRange(1), default=3, metavar="N", help="Replays of each trace on one pool.")
 @click.option("--fit/--no-fit", default=True, help="Search for the smallest device, which takes most of the time.")
 @click.option("--rivals/--no-rivals", default=True, help="Measure the other pools too.")
@@ -38,6 +42,8 @@ def command(
     traces: tuple[Path, ...],
     backend: str,
     slack: float,
+    move_budget: float,
+    compact: bool,
     passes: int,
     fit: bool,
     rivals: bool,
@@ -77,7 +83,9 @@ def command(
     paths = traces if traces or programs else _script.BUNDLED
     if programs is None:
         programs = not traces and machine.simulated and machine.has_cupy and rivals
-    settings = _run.Settings(backend, slack, passes, busy, catch_up, fit, rivals, costs or "typical", programs)
+    settings = _run.Settings(
+        backend, slack, passes, busy, catch_up, fit, rivals, costs or "typical", programs, move_budget, compact
+    )
     with _output.progress() as progress:
         task = progress.add_task("Starting", total=None)
 

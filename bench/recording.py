@@ -1,77 +1,125 @@
 """What recording adds to each allocation and free, on the simulator, beside an empty CuPy memory hook.
 
-python bench/recording.py [--events 2000000] [--repeats 5]
+python bench/recording.py [--events 200000] [--repeats 15] [--against FOLDER]
+
+FOLDER holds another built copy of cupool, such as an older release. They take turns, and the last column is the ratio.
 """
 
 import argparse
 import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-import cupool
-import cupool.sim
-
 SIZES = [512 * (1 + step * 7919 % 1000) for step in range(1000)]
-LIBRARY = "def call(allocate, size, depth): return call(allocate, size, depth - 1) if depth else allocate(size)"
+CALLS = """
+def call(depth, function, *arguments):
+    return call(depth - 1, function, *arguments) if depth > 1 else function(*arguments)
 
-
-def loop(allocate, events):
-    for _ in range(events // 2 // len(SIZES)):
-        for size in SIZES:
+def loop(allocate, sizes, rounds):
+    for _ in range(rounds):
+        for size in sizes:
             allocate(size)
 
+def through_a_function(allocate):
+    return lambda size: allocate(size)
+"""
+# What records, and what the stack is like.
+CASES = {
+    "no stacks, .csv": ("plain.csv", "loop"),
+    "no stacks, .csv.gz": ("plain.csv.gz", "loop"),
+    "stacks, .csv": ("stacks.csv", "loop"),
+    "stacks, .csv.gz": ("stacks.csv.gz", "loop"),
+    "stacks, .csv.gz, in a function 30 calls deep": ("stacks.csv.gz", "deep"),
+    "stacks, .csv.gz, in a function 100 calls deep": ("stacks.csv.gz", "deeper"),
+    "stacks, .csv.gz, under 10 library frames": ("stacks.csv.gz", "library"),
+    "an empty cupy.cuda.MemoryHook": ("hook", "loop"),
+}
 
-def measure(context, allocate, events):
-    """Nanoseconds an event: by the clock, of CPU in the job's thread, and of CPU in all threads. The close counts."""
-    clocks = time.perf_counter, time.thread_time, time.process_time
-    before = [clock() for clock in clocks]
-    with context():
-        loop(allocate, events)
-    return [(clock() - start) / events * 1e9 for clock, start in zip(clocks, before, strict=True)]
 
+def serve(events):
+    """Measures each case that comes on stdin: nanoseconds an event of CPU in the job's thread, and in all threads."""
+    import cupool
+    import cupool.sim
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--events", type=int, default=2_000_000)
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
     cupool.sim.enable(data=False, streams="eager")
     import cupy
 
     cupool.install()
-    library = {}
-    exec(compile(LIBRARY, "/site-packages/library.py", "exec"), library)
-    direct = cupy.cuda.alloc
-
-    def nested(size):
-        return library["call"](direct, size, 9)
-
+    user, library = {}, {}
+    exec(compile(CALLS, "/home/user/project/job.py", "exec"), user)
+    exec(compile(CALLS, "/site-packages/library.py", "exec"), library)
+    in_function = user["through_a_function"](cupy.cuda.alloc)
+    stacks = {
+        "loop": (1, cupy.cuda.alloc),
+        "deep": (30, in_function),
+        "deeper": (100, in_function),
+        "library": (1, functools.partial(library["call"], 10, cupy.cuda.alloc)),
+    }
     with tempfile.TemporaryDirectory() as folder:
+        for request in sys.stdin:
+            recorder, stack = request.split()
+            if recorder == "off":
+                context = contextlib.nullcontext()
+            elif recorder == "hook":
+                context = cupy.cuda.MemoryHook()
+            else:
+                context = cupool.record(Path(folder, recorder), sites=recorder.startswith("stacks"))
+            depth, allocate = stacks[stack]
+            before = time.thread_time(), time.process_time()
+            with context:
+                user["call"](depth, user["loop"], allocate, SIZES, events // 2 // len(SIZES))
+            after = time.thread_time(), time.process_time()
+            print(
+                json.dumps([(end - start) / events * 1e9 for start, end in zip(before, after, strict=True)]), flush=True
+            )
+            Path(folder, recorder).unlink(missing_ok=True)
 
-        def record(name, sites):
-            return lambda: cupool.record(Path(folder, name), sites=sites)
 
-        cases = {
-            "off, after a recording": (contextlib.nullcontext, direct),
-            "no sites, .csv": (record("a.csv", False), direct),
-            "no sites, .csv.gz": (record("a.csv.gz", False), direct),
-            "sites, .csv": (record("a.csv", True), direct),
-            "sites, .csv.gz": (record("a.csv.gz", True), direct),
-            "sites under 10 library frames, .csv.gz": (record("a.csv.gz", True), nested),
-            "an empty cupy.cuda.MemoryHook": (cupy.cuda.MemoryHook, direct),
-        }
+def measure(worker, recorder, stack):
+    print(recorder, stack, file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
 
-        def best(context, allocate):
-            runs = [measure(context, allocate, options.events) for _ in range(options.repeats)]
-            return [min(column) for column in zip(*runs, strict=True)]
 
-        plain = {allocate: best(contextlib.nullcontext, allocate) for allocate in (direct, nested)}
-        print(f"Never recorded: {plain[direct][1]:.0f} ns an event. Added, in ns an event, the least of the repeats:")
-        print(f"{'':40}{'clock':>8}{'job CPU':>9}{'all CPU':>9}")
-        for name, (context, allocate) in cases.items():
-            clock, job, total = (a - b for a, b in zip(best(context, allocate), plain[allocate], strict=True))
-            print(f"{name:40}{clock:8.0f}{job:9.0f}{total:9.0f}", flush=True)
+def added(workers, recorder, stack, repeats):
+    """For each worker, the least time with the recorder less the least time without."""
+    runs = [[(measure(each, recorder, stack), measure(each, "off", stack)) for each in workers] for _ in range(repeats)]
+    return [
+        [min(on[clock] for on, _ in pairs) - min(off[clock] for _, off in pairs) for clock in (0, 1)]
+        for pairs in zip(*runs, strict=True)
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--events", type=int, default=200_000)
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--against", metavar="FOLDER")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        serve(options.events)
+        return
+    command = [sys.executable, __file__, "--serve", "--events", str(options.events)]
+    environments = [os.environ, *([os.environ | {"PYTHONPATH": options.against}] if options.against else [])]
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=each)
+            )
+            for each in environments
+        ]
+        print("Nanoseconds of CPU added to each event, the least of the repeats:")
+        print(f"{'':48}" + f"{'job':>7}{'all':>7}" * len(workers))
+        for name, case in CASES.items():
+            results = added(workers, *case, options.repeats)
+            ratio = f"{results[0][1] / results[1][1]:7.2f}" if options.against else ""
+            print(f"{name:48}" + "".join(f"{job:7.0f}{total:7.0f}" for job, total in results) + ratio, flush=True)
 
 
 if __name__ == "__main__":

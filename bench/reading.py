@@ -23,28 +23,30 @@ SITES = 200
 
 # Each prints its own CPU seconds, after its imports.
 PANDAS = "import pandas; start = time.process_time(); pandas.read_csv(sys.argv[1])"
-CUPOOL = (
-    "from cupool.trace._readers._read import open_log; from cupool.trace._report._summarise import summarise; "
-    "start = time.process_time(); summarise(open_log(sys.argv[1]))"
-)
+CUPOOL = "from cupool.trace import Report; start = time.process_time(); Report(sys.argv[1], folder='')"
 
 
 def write_trace(path, events, sites, leak):
     """Random sizes and lifetimes, and no address used twice. Returns the true peak."""
     rng = np.random.default_rng(0)
-    live, total, peak = {}, 0, 0
+    live, total, peak, stacks = {}, 0, 0, set()
     with gzip.open(path, "wt", compresslevel=1) if path.suffix == ".gz" else path.open("w") as file:
-        file.write("Thread,Time,Action,Pointer,Size,Stream" + (",Device,Held,Site\n" if sites else "\n"))
+        file.write(
+            "Thread,Time,Action,Pointer,Size,Stream" + (",Device,Held,Site,Host,Stack,Frames\n" if sites else "\n")
+        )
         for start in range(0, events, 100_000):
             count = min(100_000, events - start)
             slots, sizes = rng.integers(2 * LIVE_BLOCKS, size=count).tolist(), (2 ** rng.uniform(8, 26, count)).tolist()
             for event, slot, size in zip(range(start, start + count), slots, sizes, strict=True):
                 if slot in live:
-                    action, site, (pointer, size) = "free", "", live.pop(slot)
+                    action, site, (pointer, size) = "free", ",0,,", live.pop(slot)
                     total -= size
                 else:
                     action, pointer, size = "allocate", (127 << 40) + 512 * event, int(size)
-                    site = f"/home/user/project/model.py:{slot % SITES} (forward)"
+                    stack = slot % SITES + 1
+                    name = f"/home/user/project/model.py:{stack} (forward)"
+                    site = f"{name},0,{stack},{'' if stack in stacks else f'0|{name}'}"
+                    stacks.add(stack)
                     if not leak:
                         live[slot] = pointer, size
                     total += size
@@ -81,7 +83,7 @@ def main():
     compileall.compile_dir(Path(cupool.__file__).parent, quiet=1)  # as pip has done for pandas
     print("Times are CPU seconds, the least of the repeats. Ratios are to pandas.read_csv on the same file.")
     for events in options.events:
-        for name, sites, leak in (("rmm.csv", False, False), ("sites.csv.gz", True, False), ("leak.csv", False, True)):
+        for name, sites, leak in (("rmm.csv", False, False), ("stacks.csv.gz", True, False), ("leak.csv", False, True)):
             with tempfile.TemporaryDirectory() as folder:
                 path, page = Path(folder, name), Path(folder, "page.html")
                 peak = write_trace(path, events, sites, leak)

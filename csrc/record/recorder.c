@@ -103,6 +103,7 @@ static void append(cp_recorder *recorder, const cp_event *event, bool earlier) {
         .size = event->block.size,
         .stream = event->block.stream,
         .held = event->held_bytes,
+        .host = event->host_bytes,
         .stack = recorder->options.sites && event->block.site != CP_NAMELESS_SITE ? event->block.site : 0,
         .thread = thread_id,
         .action = (uint8_t)event->action,
@@ -114,6 +115,7 @@ static void append(cp_recorder *recorder, const cp_event *event, bool earlier) {
     if (state) {
         state->device = event->device;
         state->held = event->held_bytes;
+        state->host = event->host_bytes;
         state->blocks += (event->action == CP_ALLOCATED) - (event->action == CP_FREED);
     }
     /* Written at once, so that the run's summary can list this process even if it is killed later. */

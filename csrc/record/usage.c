@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+enum { MAX_LEDGER_STACKS = 10000, MAX_LEDGER_FRAMES = 5 };
+
 typedef struct {
     int64_t now, peak;
 } level;
@@ -127,12 +129,28 @@ int64_t cp_usage_next_stack(const cp_usage *usage, uint32_t from, cp_amount *amo
     return -1;
 }
 
+/* The stack's frames of the user's own code, from the call site outwards. */
+static void write_callers(FILE *ledger, int pid, uint32_t stack, int64_t bytes) {
+    fprintf(ledger, "%d\tcallers\t%" PRId64, pid, bytes);
+    for (int written = 0; stack && written < MAX_LEDGER_FRAMES; stack = cp_stack_at(stack).caller) {
+        const cp_line *line = cp_line_at(cp_stack_at(stack).line);
+        if (line->rank != CP_FRAME_USER) continue;
+        fprintf(ledger, "\t%s", line->name);
+        written++;
+    }
+    fputc('\n', ledger);
+}
+
 static void write_call_sites(const cp_usage *usage, FILE *ledger, int pid) {
     cp_amount amount, *by_line = calloc(CP_MAX_LINES, sizeof *by_line);
     if (!by_line) return;
     int64_t stack = cp_usage_next_stack(usage, 0, &amount);
     for (; stack >= 0; stack = cp_usage_next_stack(usage, (uint32_t)stack + 1, &amount)) {
-        cp_amount *sum = &by_line[cp_stack_at((uint32_t)stack).call_site];
+        uint32_t site = cp_stack_at((uint32_t)stack).call_site;
+        bool matters = amount.bytes >= usage->total.live.peak / MAX_LEDGER_STACKS;
+        if (matters && cp_line_at(site)->rank == CP_FRAME_USER)
+            write_callers(ledger, pid, (uint32_t)stack, amount.bytes);
+        cp_amount *sum = &by_line[site];
         sum->bytes += amount.bytes;
         sum->blocks += amount.blocks;
     }

@@ -64,55 +64,72 @@ int cp_write_all(int descriptor, const char *text, size_t length) {
     return 0;
 }
 
-/* printf would take several times as long as all the rest of recording. Each of these returns the new end. */
+/* printf would take several times as long as all the rest of recording. Each of these returns the new end, and those
+ * that write a whole number or time add the comma after it. */
 
 static char *put(char *at, const char *text, size_t length) { return (char *)memcpy(at, text, length) + length; }
 
 #define PUT(at, literal) put(at, literal, sizeof literal - 1)
 
-static inline char *put_number(char *at, uint64_t value, unsigned base, int width, char after) {
-    char digits[20], *end = digits + sizeof digits, *start = end;
-    do {
-        *--start = "0123456789abcdef"[value % base];
-        value /= base;
-    } while (value || end - start < width);
-    while (start < end) *at++ = *start++;
-    *at = after;
-    return at + 1;
+static char *put_hex(char *at, uint64_t value) {
+    int length = (67 - __builtin_clzll(value | 1)) / 4;
+    for (int i = length - 1; i >= 0; i--, value /= 16) at[i] = "0123456789abcdef"[value % 16];
+    at[length] = ',';
+    return at + length + 1;
+}
+
+static char *put_decimal(char *at, uint64_t value) {
+    int length = 1;
+    for (uint64_t limit = 10; length < 20 && value >= limit; limit *= 10) length++;
+    for (int i = length - 1; i >= 0; i--, value /= 10) at[i] = (char)('0' + value % 10);
+    at[length] = ',';
+    return at + length + 1;
+}
+
+static char *put_two_digits(char *at, uint64_t value) {
+    at[0] = (char)('0' + value / 10);
+    at[1] = (char)('0' + value % 10);
+    return at + 2;
+}
+
+static char *put_time(char *at, uint64_t nanoseconds) {
+    uint64_t seconds = nanoseconds / 1000000000, microseconds = nanoseconds / 1000 % 1000000;
+    at = PUT(put_two_digits(at, seconds / 3600 % 24), ":");
+    at = PUT(put_two_digits(at, seconds / 60 % 60), ":");
+    at = PUT(put_two_digits(at, seconds % 60), ".");
+    at = put_two_digits(at, microseconds / 10000);
+    at = put_two_digits(at, microseconds / 100 % 100);
+    return PUT(put_two_digits(at, microseconds % 100), ",");
 }
 
 /* The Stack and Frames cells. */
 static char *put_stack(cp_writer *writer, char *at, uint32_t stack) {
     if (!stack) return PUT(at, ",,");
     const uint32_t *number = &writer->stacks.numbers[stack];
-    if (*number) return PUT(put_number(at, *number, 10, 1, ','), ",");
+    if (*number) return PUT(put_decimal(at, *number), ",");
     char *end = cp_put_new_stack(&writer->stacks, writer->frames, stack);
-    at = put_number(at, *number, 10, 1, ',');
+    at = put_decimal(at, *number);
     at = put(at, writer->frames, (size_t)(end - writer->frames));
     return PUT(at, ",");
 }
 
 static char *put_row(cp_writer *writer, char *at, const cp_row *row) {
-    uint64_t seconds = row->nanoseconds / 1000000000;
-    at = put_number(at, row->thread, 10, 1, ',');
-    at = put_number(at, seconds / 3600 % 24, 10, 2, ':');
-    at = put_number(at, seconds / 60 % 60, 10, 2, ':');
-    at = put_number(at, seconds % 60, 10, 2, '.');
-    at = put_number(at, row->nanoseconds / 1000 % 1000000, 10, 6, ',');
+    at = put_decimal(at, row->thread);
+    at = put_time(at, row->nanoseconds);
     at = row->action == CP_ALLOCATED ? PUT(at, "allocate,0x")
          : row->action == CP_FREED   ? PUT(at, "free,0x")
                                      : PUT(at, "allocate failure,0x");
-    at = put_number(at, row->address, 16, 1, ',');
-    at = put_number(at, row->size, 10, 1, ',');
-    at = put_number(PUT(at, "0x"), row->stream, 16, 1, ',');
-    at = put_number(at, row->device, 10, 1, ',');
-    at = put_number(at, row->held, 10, 1, ',');
+    at = put_hex(at, row->address);
+    at = put_decimal(at, row->size);
+    at = put_hex(PUT(at, "0x"), row->stream);
+    at = put_decimal(at, row->device);
+    at = put_decimal(at, row->held);
     uint32_t stack = row->action == CP_FREED ? 0 : row->stack;
     if (stack) {
         const cp_line *site = cp_line_at(cp_stack_at(stack).call_site);
         at = put(at, site->cell, site->cell_length);
     }
-    at = put_number(PUT(at, ","), row->host, 10, 1, ',');
+    at = put_decimal(PUT(at, ","), row->host);
     at = put_stack(writer, at, stack);
     return row->earlier ? PUT(at, "earlier\n") : PUT(at, "\n");
 }

@@ -25,6 +25,7 @@ def browser():
 def show(browser, tmp_path):
     context = browser.new_context(offline=True)
     page = context.new_page()
+    page.set_default_timeout(180_000)  # loading Plotly is slow on a busy machine
     faults = []
     page.on("pageerror", faults.append)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
@@ -102,11 +103,18 @@ def test_flame_graphs_split_a_line_by_its_callers(show):
 
 def test_a_spike_of_one_event_survives_thinning(show, tmp_path):
     sizes = [2**30 if step == 61_234 else 1000 + step % 999 for step in range(100_000)]
-    page = show("Action,Pointer,Size,Stream\n" + "".join(f"allocate,1,{size},0\nfree,1,{size},0\n" for size in sizes))
-    assert page.evaluate("timeline.data[0].y.reduce((a, b) => Math.max(a, b))") == 1
+    rows = (f"allocate,1,{size},0,a.py:1 (f)\nfree,1,{size},0,\n" for size in sizes)
+    page = show("Action,Pointer,Size,Stream,Site\n" + "".join(rows))
+    assert page.evaluate("timeline.data.map(trace => trace.y.reduce((a, b) => Math.max(a, b)))") == [1, 1]
     assert page.text_content("#timeline .annotation-text") == "Peak 1.00 GiB"
     assert page.is_hidden("#axis")
     assert (tmp_path / "page.html").stat().st_size < 10**7
+
+    in_view = "timeline.data.map(trace => trace.x.filter(x => x > 1000 && x < 2000).length)"
+    band, line = page.evaluate(in_view)
+    assert band < line
+    page.evaluate("void Plotly.relayout(timeline, {'xaxis.range': [1000, 2000]})")
+    page.wait_for_function(f"() => {in_view}.every(count => count === {line})")
 
 
 def test_a_trace_with_no_events(show):

@@ -1,6 +1,7 @@
 """`cupool.record` and `pool.snapshot()`, with real CuPy."""
 
 import csv
+import datetime
 import gc
 import gzip
 import signal
@@ -58,6 +59,9 @@ def test_a_trace_has_every_event_with_its_site(pool, cupy, tmp_path, name):
         ["free", 7, 1],
         ["free", 1000, 0],
     ]
+    now = datetime.datetime.now()
+    written = datetime.datetime.combine(now, datetime.time.fromisoformat(rows.Time[0]))
+    assert (now - written).total_seconds() % 86400 < 600
     assert rows.Site[:2].tolist() == [first_site, second_site]
     assert (rows.Pointer[0], rows.Stream[1], rows.Thread[0]) == (
         hex(pointer),
@@ -189,6 +193,23 @@ def test_peaks_with_no_file(pool, tmp_path):
     assert everything.peaks.sites == [SiteUse("(no call site)", 1000, 1), SiteUse(site, 30, 1)]
     assert (new.peaks.live_bytes, new.peaks.start_bytes, new.peaks.end_bytes) == (530, 0, 30)
     assert [use.bytes for use in new.peaks.sites] == [500, 30]
+
+
+def test_bytes_in_host_memory_are_recorded(sim, cupy, tmp_path):
+    sim.configure(capacity="128MiB", streams="eager")
+    pool = cupool.MemoryPool(overflow="128MiB", compact="always")
+    with cupool.record(tmp_path / "job.csv"):
+        recording = Recording(peaks=True)
+        with pytest.warns(RuntimeWarning, match="overflow"):
+            blocks = [pool.malloc(50 * MiB) for _ in range(4)]
+        on_host = pool.stats().host_bytes
+        blocks.clear()
+        recording.stop()
+    found = summary(tmp_path / "job.csv")
+    assert on_host >= 72 * MiB
+    assert found.peak_host_bytes == recording.peaks.host_bytes == on_host
+    assert found.peak_held_bytes <= 128 * MiB < found.peak_live_bytes
+    assert pandas.read_csv(tmp_path / "job.csv").Host[:2].tolist() == [0, 0]
 
 
 def test_a_bad_path_fails_at_once(pool, tmp_path):

@@ -4,6 +4,7 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const BLUE = "#2563eb", ORANGE = "#e08a00", RED = "#c62828", PURPLE = "#6b21a8", GRID = "#eceff4";
 const BAND_COLORS = ["#4e8fd9", "#f28e5b", "#5fb878", "#c77fd6", "#e6c440", "#4cc3c9", "#ea7f9f", "#a58a6b"];
 const OTHER_COLOR = "#aab3c2", INK = "#1b2230";
+const PLOT_COLUMNS = 600;
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
 
 const powerOf = (bytes) => Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
@@ -51,6 +52,21 @@ function stackBands() {
   return bands;
 }
 
+// Filled areas are slow to draw. So for each of PLOT_COLUMNS slices of the range in view, the bands use only its first,
+// lowest, highest and last point.
+function pointsInView(x, [from, to]) {
+  const columns = new Map();
+  x.forEach((value, point) => {
+    const place = Math.floor((PLOT_COLUMNS * (value - from)) / (to - from || 1));
+    const column = Math.max(-1, Math.min(PLOT_COLUMNS + 1, place));
+    const [first, lowest, highest] = columns.get(column) ?? [point, point, point];
+    const live = data.live[point];
+    const lower = live < data.live[lowest], higher = live > data.live[highest];
+    columns.set(column, [first, lower ? point : lowest, higher ? point : highest, point]);
+  });
+  return [...new Set([...columns.values()].flat())].sort((a, b) => a - b);
+}
+
 function drawTimeline(axis) {
   const top = Math.max(data.peak.bytes, largest(data.held ?? []), largest(data.host ?? []));
   const unit = UNITS[powerOf(top)], scale = 1024 ** powerOf(top);
@@ -63,15 +79,24 @@ function drawTimeline(axis) {
     hovertemplate: `%{y:,.3f} ${unit}`,
     ...rest,
   });
-  const traces = stackBands().map((band, number) => line(band.name, band.top, band.color, {
+  const bands = stackBands();
+  function bandValues(range) {
+    const points = pointsInView(data[axis], range);
+    const scaled = (bytes) => points.map((point) => bytes[point] / scale);
+    const x = points.map((point) => data[axis][point]);
+    return bands.map((band) => ({ x, y: scaled(band.top), customdata: scaled(band.bytes) }));
+  }
+  const traces = bandValues([data[axis][0], data[axis].at(-1)]).map((values, number) => ({
+    name: bands[number].name,
+    ...values,
+    mode: "lines",
     line: { width: 0, shape: "hv", simplify: false },
     fill: number ? "tonexty" : "tozeroy",
-    fillcolor: band.color + "cc",
-    customdata: band.bytes.map((value) => value / scale),
+    fillcolor: bands[number].color + "cc",
     hovertemplate: `%{customdata:,.3f} ${unit}`,
   }));
   const liveStyle = traces.length
-    ? { line: { color: INK, width: 0.7, shape: "hv", simplify: false } }
+    ? { line: { color: INK, width: 0.7, shape: "hv" } }
     : { fill: "tozeroy", fillcolor: BLUE + "22" };
   traces.push(line("Live", data.live, BLUE, liveStyle));
   if (data.held) traces.push(line("Held by the allocator", data.held, ORANGE));
@@ -108,6 +133,15 @@ function drawTimeline(axis) {
     yaxis: { title: { text: unit }, automargin: true, gridcolor: GRID, range: [0, (1.15 * top) / scale || 1] },
     annotations: data.live.length ? [peak] : [],
   }), CONFIG);
+
+  const plot = document.getElementById("timeline");
+  plot.removeAllListeners("plotly_relayout");
+  if (!bands.length) return;
+  plot.on("plotly_relayout", () => {
+    const values = bandValues(plot.layout.xaxis.range);
+    const update = Object.fromEntries(["x", "y", "customdata"].map((key) => [key, values.map((band) => band[key])]));
+    Plotly.restyle(plot, update, [...bands.keys()]);
+  });
 }
 
 function drawSizes() {

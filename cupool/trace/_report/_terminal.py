@@ -4,8 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from cupool._util.sites import site_lines
-from cupool._util.sizes import exact_bytes as exact_bytes
-from cupool._util.sizes import format_bytes
+from cupool._util.sizes import exact_bytes, format_bytes
 from cupool._util.text import plural
 from cupool.trace._report._source_lines import source_line
 from cupool.trace._report._summary import Block, Summary

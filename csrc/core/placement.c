@@ -8,15 +8,16 @@ enum { DEVICE_ZONES = (1 << CP_ON_HOST) - 1, UNMAPS_PER_MOVE = 2 };
 static cp_span *take(cp_space *space, cp_place place, uint64_t size) {
     if (!place.first || !cp_heap_reserve(space->heap, 2)) return NULL;
     cp_span *block = cp_heap_take(space->heap, place.first, place.address, size);
-    block->zone = place.on_host ? CP_ON_HOST : cp_zone_of(size);
+    block->zone = place.on_host ? CP_ON_HOST : cp_policy_zone(space->policy, size);
     return block;
 }
 
 cp_span *cp_place_cached(cp_space *space, cp_request request) {
     cp_space_sort_host_zone(space, request.owner);
-    cp_span *block = cp_place_fit(space->heap, &space->order->idle, request);
+    cp_span *block = cp_place_fit(space, request);
     if (block) return block;
-    return take(space, cp_search_place(space, (cp_query){request, .zones = 1u << cp_zone_of(request.size)}),
+    return take(space,
+                cp_search_place(space, (cp_query){request, .zones = 1u << cp_policy_zone(space->policy, request.size)}),
                 request.size);
 }
 
@@ -25,7 +26,7 @@ static cp_span *take_from_other_zone(cp_space *space, cp_query query) {
     cp_place place = cp_search_place(space, query);
     uint64_t size = query.request.size, page = space->backing->page;
     bool has_rest = place.first && size < page && place.address + page <= cp_end(place.first);
-    if (has_rest && cp_zone_of(size) == CP_SMALL && cp_heap_reserve(space->heap, 4)) {
+    if (has_rest && cp_policy_zone(space->policy, size) == CP_SMALL && cp_heap_reserve(space->heap, 4)) {
         cp_free_list *list = place.first->list;
         cp_span *piece = cp_heap_take(space->heap, place.first, place.address, page);
         piece->zone = CP_SMALL;
@@ -68,7 +69,7 @@ static cp_status create(filling *job, gap hole) {
     /* Some systems grant more than they report as free, so only the headroom is refused without asking. */
     if (size > room && size <= job->device_free) return cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
     uint64_t started = backing->nanoseconds;
-    int zone = cp_zone_of(job->request.size);
+    int zone = cp_policy_zone(space->policy, job->request.size);
     CP_TRY(cp_space_create(space, hole.span, hole.address, size, zone));
     cp_policy_note_chunk(space->policy, zone, backing->held, job->new_chunks++ > 0, backing->nanoseconds - started);
     job->device_free = cp_excess(job->device_free, size);
@@ -90,7 +91,7 @@ static cp_status move(filling *job, gap hole, cp_donor_search *search, cp_donor 
     cp_space *space = job->space;
     uint64_t started = space->backing->nanoseconds, size = donor.chunk->extent.size;
     cp_free_list *list = donor.busy ? &job->request.owner->free_list : &space->order->idle;
-    int zone = search->on_host ? CP_ON_HOST : cp_zone_of(job->request.size);
+    int zone = search->on_host ? CP_ON_HOST : cp_policy_zone(space->policy, job->request.size);
     CP_TRY(cp_space_move(space, hole.span, hole.address, zone, donor.chunk, donor.range, list));
     search->last = space->backing->last_deferred->stale;
     cp_policy_note_move(space->policy, size, space->backing->nanoseconds - started);
@@ -102,7 +103,8 @@ static uint64_t largest_donor(const filling *job, gap hole) {
     if (job->effort == CP_OVERFLOW) return hole.room;
     if (job->effort == CP_TIGHT) return hole.need;
     uint64_t held = space->backing->held + hole.need;
-    return CP_MIN(hole.room, hole.need + cp_policy_overshoot(space->policy, cp_zone_of(job->request.size), held));
+    return CP_MIN(hole.room, hole.need + cp_policy_overshoot(space->policy,
+                                                             cp_policy_zone(space->policy, job->request.size), held));
 }
 
 static bool should_move(const filling *job, gap hole) {
@@ -155,14 +157,14 @@ static cp_status fill_holes(filling *job) {
 
 static bool has_donor(const cp_space *space, cp_request request, uint64_t held) {
     uint64_t need = cp_round_up(request.size, space->backing->page);
-    uint64_t most = need + cp_policy_overshoot(space->policy, cp_zone_of(request.size), held);
+    uint64_t most = need + cp_policy_overshoot(space->policy, cp_policy_zone(space->policy, request.size), held);
     return cp_search_donor(space, &(cp_donor_search){.request = request}, most).chunk != NULL;
 }
 
 /* The zones must not make the pool hold much more than it would without them. */
 static cp_span *avoid_growth(cp_space *space, cp_request request, uint64_t growth) {
     uint64_t held = space->backing->held + cp_round_up(growth, space->backing->page);
-    int zone = cp_zone_of(request.size);
+    int zone = cp_policy_zone(space->policy, request.size);
     bool pins = cp_is_host(space->backing->kind) && zone != CP_SMALL; /* which is very slow */
     if (!pins && cp_policy_may_grow(space->policy, held)) return NULL;
     cp_span *block = take_from_other_zone(space, (cp_query){request, .zones = (2u << zone) - 1, .from_home = true});
@@ -172,7 +174,7 @@ static cp_span *avoid_growth(cp_space *space, cp_request request, uint64_t growt
 }
 
 static cp_status place_virtual(cp_space *space, cp_request request, cp_effort effort, cp_span **block) {
-    unsigned zones = effort == CP_ROOMY ? 1u << cp_zone_of(request.size) : DEVICE_ZONES;
+    unsigned zones = effort == CP_ROOMY ? 1u << cp_policy_zone(space->policy, request.size) : DEVICE_ZONES;
     if (effort == CP_OVERFLOW) zones |= 1u << CP_ON_HOST;
     filling job = {.space = space, .request = request, .effort = effort};
     job.place = cp_search_place(space, (cp_query){request, zones, .holes = true, .thorough = effort != CP_ROOMY});
@@ -187,9 +189,7 @@ static cp_status place_virtual(cp_space *space, cp_request request, cp_effort ef
     CP_TRY(fill_holes(&job));
     *block = take(space, job.place, request.size);
     if (!*block) return CP_NO_HOST_MEMORY;
-    /* Later blocks then fit among the freed ones as they would in CuPy's pool, where each miss makes a segment. Without
-     * this, small blocks that live long would be spread among large ones all over the heap. */
-    (*block)->seam = true;
+    (*block)->seam = cp_policy_wants_seam(space->policy, request.size);
     uint64_t page = space->backing->page;
     if (job.place.address % page + request.size > cp_round_up(request.size, page))
         cp_policy_note_straddle(space->policy);
@@ -210,8 +210,9 @@ static cp_status place_plain(cp_space *space, cp_request request, cp_effort effo
     uint64_t size = cp_round_up(request.size, space->backing->page);
     if (size > cp_space_room(space) || size - request.size > space->cache_limit) size = request.size;
     cp_span *range;
-    CP_TRY(cp_space_allocate(space, size, cp_zone_of(request.size), &range));
-    cp_policy_note_chunk(space->policy, cp_zone_of(request.size), space->backing->held, false, UINT64_MAX);
+    CP_TRY(cp_space_allocate(space, size, cp_policy_zone(space->policy, request.size), &range));
+    cp_policy_note_chunk(space->policy, cp_policy_zone(space->policy, request.size), space->backing->held, false,
+                         UINT64_MAX);
     *block = take(space, (cp_place){.first = range, .address = range->address}, request.size);
     return *block ? CP_OK : CP_NO_HOST_MEMORY;
 }

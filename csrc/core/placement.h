@@ -10,15 +10,17 @@ typedef enum {
 } cp_effort;
 
 /* A hit: the best fit among the owner's ranges and the idle ones. */
-static inline cp_span *cp_place_fit(cp_heap *heap, cp_free_list *idle, cp_request request) {
-    int zone = cp_zone_of(request.size);
+static inline cp_span *cp_place_fit(cp_space *space, cp_request request) {
+    int zone = cp_policy_zone(space->policy, request.size);
     cp_span *best = request.owner ? cp_list_find(&request.owner->free_list, zone, request.size, 0) : NULL;
     if (!best || best->size > request.size) {
-        cp_span *other = cp_list_find(idle, zone, request.size, 0);
-        if (other && (!best || other->size < best->size)) best = other;
+        cp_span *idle = cp_list_find(&space->order->idle, zone, request.size, 0);
+        if (idle && (!best || idle->size < best->size)) best = idle;
     }
-    if (!best || !cp_heap_reserve(heap, 2)) return NULL;
-    return cp_heap_take(heap, best, best->address, request.size);
+    if (!best || !cp_heap_reserve(space->heap, 2)) return NULL;
+    const cp_span *before = best->previous;
+    bool far = zone != CP_SMALL && before->state == CP_LIVE && cp_policy_prefers_far_end(request.size, before->size);
+    return cp_heap_take(space->heap, best, far ? cp_end(best) - request.size : best->address, request.size);
 }
 
 /* As a hit, but the block may join several neighbouring ranges. It calls no driver function. */

@@ -12,6 +12,10 @@ static uint64_t peak(const cp_policy *policy) { return CP_MAX(policy->peak_live,
 
 static double burst(const cp_policy *policy) { return policy->move_budget * BURST_NANOSECONDS; }
 
+static bool is_running_low(const cp_policy *policy) {
+    return policy->credit <= burst(policy) / 2 && policy->move_budget < 1;
+}
+
 /* When the peak rises, the program is growing anyway and not going round in circles. So each 2 bytes of rise cancel 1
  * that was earned. */
 static double earned(const cp_policy *policy) {
@@ -43,6 +47,9 @@ void cp_policy_note_limit(cp_policy *policy, uint64_t limit) {
 void cp_policy_note_miss(cp_policy *policy, uint64_t live, uint64_t now) {
     policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
     policy->wanted_live = live;
+    /* While moves are cheap they repair any fragmentation. Once they are not, results that live long must be kept out
+     * of the ranges that large temporaries come back to. */
+    if (live && is_running_low(policy)) policy->medium_up_to = cp_policy_standard_chunk(policy) / 2;
     if (now <= policy->credited_at) return;
     policy->credit = CP_MIN(policy->credit + (double)(now - policy->credited_at) * policy->move_budget, burst(policy));
     policy->credited_at = now;
@@ -52,7 +59,11 @@ void cp_policy_note_trim(cp_policy *policy, uint64_t live) {
     policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
     policy->peak_live = live;
     policy->earned = 0;
-    policy->large_excess = policy->straddles = 0;
+    policy->large_excess = policy->straddles = policy->medium_up_to = 0;
+}
+
+void cp_policy_note_release(cp_policy *policy, uint64_t held) {
+    policy->released_from = CP_MAX(policy->released_from, held);
 }
 
 void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds) {
@@ -63,7 +74,6 @@ void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds)
 
 /* The bytes of a block cost what they cost. Cutting it into chunks adds only the fixed part of each call. */
 void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra, uint64_t nanoseconds) {
-    policy->record_held = CP_MAX(policy->record_held, held);
     policy->cheapest_chunk = CP_MIN(policy->cheapest_chunk, nanoseconds);
     if (extra) charge(policy, policy->cheapest_chunk);
     if (zone == CP_LARGE) policy->large_excess = cp_excess(held, peak(policy));
@@ -85,10 +95,17 @@ bool cp_policy_should_share(const cp_policy *policy, uint64_t held) {
     return held > peak(policy) + policy->large_excess + peak(policy) / 20 + policy->page;
 }
 
-/* One small block can pin a whole chunk. So a smaller zone takes a large chunk only when growing has cost as much. */
+/* One small block can pin a whole chunk. So a smaller zone takes a large chunk only when growing has cost a good part
+ * of that. */
 uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held) {
     double over = (double)held - allowance(policy);
-    return zone == CP_LARGE ? cp_policy_standard_chunk(policy) : over > 0 ? (uint64_t)over : 0;
+    return zone == CP_LARGE ? cp_policy_standard_chunk(policy) : over > 0 ? (uint64_t)(4 * over) : 0;
+}
+
+/* CuPy's pool makes a segment for each miss, and later blocks fit within those. A seam has the same effect, so a later
+ * block pins no more chunks than one. Under a block of many chunks, one more at each end matters little. */
+bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size) {
+    return size <= 4 * cp_policy_standard_chunk(policy);
 }
 
 /* Packing blocks end to end saves half a page each. But a straddling block that outlives its neighbours pins one page
@@ -102,26 +119,29 @@ bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size) {
 /* A driver call costs about the same for any size, so small chunks waste time. But each live block can pin parts of
  * two chunks, so large ones waste memory. */
 uint64_t cp_policy_standard_chunk(const cp_policy *policy) {
-    uint64_t size = CP_MAX(16 * CP_MIB, CP_MAX(policy->record_live, peak(policy)) / 128);
+    uint64_t size = CP_MAX(12 * CP_MIB, CP_MAX(policy->record_live, peak(policy)) / 224);
     return CP_MAX(policy->page, cp_round_down(CP_MIN(size, policy->capacity / 768), policy->page));
 }
 
 uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t need, uint64_t unused, uint64_t held,
                               uint64_t room) {
     uint64_t page = policy->page;
-    /* A program that trims in every step pays for each chunk again and again. */
-    bool regrowing = held + need <= policy->record_held + policy->record_held / 8;
-    if (regrowing && !cp_policy_can_afford_move(policy) && need <= room) return need;
-    /* The next block may share the last page. That page is then a chunk of its own, so neither pins the other. */
-    if (need > page && unused > size / 256) need -= page;
-    uint64_t most = CP_MAX(page, cp_round_down(CP_MIN(cp_policy_standard_chunk(policy), room / 16), page));
+    /* A program that trims in every step pays for each chunk again and again, so it gets few. */
+    bool regrowing = held + need <= policy->released_from + policy->released_from / 8;
+    bool few = regrowing && is_running_low(policy) && cp_excess(room, need) >= policy->capacity / 10;
+    /* The next block may use the rest of the last page. That page is then a chunk of its own, so neither pins the
+     * other's memory. */
+    if (need > page && (unused > CP_MIB || (!few && unused > size / 16))) need -= page;
+    uint64_t most = few ? 1024 * CP_MIB : CP_MIN(cp_policy_standard_chunk(policy), room / 16);
+    most = CP_MAX(page, cp_round_down(most, page));
     uint64_t count = (need + most - 1) / most;
     return cp_round_up(need / count, page);
 }
 
 /* Room to grow in place, and for the addresses that moved chunks leave behind. Doubling keeps the segments few. */
 uint64_t cp_policy_reservation(const cp_policy *policy, uint64_t size, uint64_t reserved) {
-    uint64_t wish = CP_MAX(64 * CP_MAX(size, policy->page), cp_zone_of(size) == CP_LARGE ? reserved : reserved / 16);
+    uint64_t wish =
+        CP_MAX(64 * CP_MAX(size, policy->page), cp_policy_zone(policy, size) == CP_LARGE ? reserved : reserved / 16);
     return CP_MIN(wish, 4 * CP_MAX(policy->capacity, size));
 }
 

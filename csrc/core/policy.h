@@ -7,22 +7,28 @@
 typedef struct {
     double slack, move_budget;
     uint64_t page, total;
-    uint64_t capacity;                 /* the device's total, or the limit if that is less */
-    uint64_t peak_live;                /* since the user last trimmed */
-    uint64_t wanted_live;              /* during a miss, the live bytes with the new block */
-    uint64_t record_live, record_held; /* the peaks of all time */
-    double earned;                     /* what moves have added to the allowance, */
-    uint64_t earned_at;                /* as of this peak */
-    uint64_t large_excess;             /* held - peak, when the large zone last grew */
-    uint64_t straddles;                /* blocks placed on one page more than their size needs */
-    double credit;                     /* the nanoseconds of driver time that may be spent by choice, */
-    uint64_t credited_at;              /* as of this time */
-    uint64_t cheapest_chunk;           /* the fewest nanoseconds that making a chunk has taken */
+    uint64_t capacity;       /* the device's total, or the limit if that is less */
+    uint64_t peak_live;      /* since the user last trimmed */
+    uint64_t wanted_live;    /* during a miss, the live bytes with the new block */
+    uint64_t record_live;    /* the peak of all time */
+    uint64_t released_from;  /* the most that was held before a trim */
+    double earned;           /* what moves have added to the allowance, */
+    uint64_t earned_at;      /* as of this peak */
+    uint64_t medium_up_to;   /* the largest block of the medium zone; 0 while that is not in use */
+    uint64_t large_excess;   /* held - peak, when the large zone last grew */
+    uint64_t straddles;      /* blocks placed on one page more than their size needs */
+    double credit;           /* the nanoseconds of driver time that may be spent by choice, */
+    uint64_t credited_at;    /* as of this time */
+    uint64_t cheapest_chunk; /* the fewest nanoseconds that making a chunk has taken */
 } cp_policy;
 
-static inline int cp_zone_of(uint64_t size) {
-    return size <= CP_MIB ? CP_SMALL : size <= 8 * CP_MIB ? CP_MEDIUM : CP_LARGE;
+static inline int cp_policy_zone(const cp_policy *policy, uint64_t size) {
+    return size <= CP_MIB ? CP_SMALL : size <= policy->medium_up_to ? CP_MEDIUM : CP_LARGE;
 }
+
+/* Whether a block should take the far end of a range that follows a live block of `neighbour` bytes. Blocks of
+ * different sizes tend to die at different times, so this keeps them from alternating. */
+static inline bool cp_policy_prefers_far_end(uint64_t size, uint64_t neighbour) { return neighbour > 4 * size; }
 
 /* What happened */
 
@@ -35,6 +41,8 @@ static inline void cp_policy_note_live(cp_policy *policy, uint64_t live) {
 void cp_policy_note_miss(cp_policy *policy, uint64_t live, uint64_t now);
 /* The user wants memory back, so earlier peaks no longer excuse holding it. */
 void cp_policy_note_trim(cp_policy *policy, uint64_t live);
+/* Memory is about to be released, although it is not short. */
+void cp_policy_note_release(cp_policy *policy, uint64_t held);
 void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds);
 /* `extra` is true for each chunk of a block but the first. */
 void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra, uint64_t nanoseconds);
@@ -50,6 +58,8 @@ bool cp_policy_is_crowded(const cp_policy *policy, uint64_t device_free);
 bool cp_policy_should_share(const cp_policy *policy, uint64_t held);
 /* How far a moved chunk may reach past the block that it is moved for. */
 uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held);
+/* Whether a new block stays a range of its own after its free, rather than merge with the one before it. */
+bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size);
 /* Whether a block may start in the page where another ends, if it then lies on one page more than it needs. */
 bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size);
 

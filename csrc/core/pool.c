@@ -65,7 +65,7 @@ cp_span *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, ui
         pool->just_freed = NULL;
     } else {
         cp_pool_finish_free(pool);
-        block = cp_place_fit(&pool->heap, &pool->order.idle, request);
+        block = cp_place_fit(&pool->space, request);
     }
     if (block) {
         cp_set_first_owner(block, owner);
@@ -85,7 +85,7 @@ static cp_status allocate(cp_pool *pool, uint64_t size, const cp_caller *caller,
         cp_order_poll(&pool->order, caller, request.owner);
         pool->owners_at_poll = pool->order.owners.count;
     }
-    *block = cp_place_fit(&pool->heap, &pool->order.idle, request);
+    *block = cp_place_fit(&pool->space, request);
     if (!*block) return cp_pool_miss(pool, request, caller, attempt, block);
     pool->counters.hits++;
     return CP_OK;

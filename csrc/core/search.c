@@ -1,6 +1,6 @@
 #include "search.h"
 
-enum { LARGEST_RANGES = 16, SMALLEST_HOLES = 4, BARREN_RANGES = 16, CHUNKS_PER_RANGE = 8 };
+enum { LARGEST_RANGES = 32, SMALLEST_HOLES = 4, BARREN_RANGES = 64, CHUNKS_PER_RANGE = 8 };
 
 /* Places */
 
@@ -12,7 +12,7 @@ typedef struct {
 
 static bool may_cover(const place_search *search, const cp_span *span) {
     const cp_query *query = &search->query;
-    bool at_home = span->home_zone == cp_zone_of(query->request.size);
+    bool at_home = span->home_zone == cp_policy_zone(search->space->policy, query->request.size);
     if (cp_is_hole(search->space, span)) return query->holes && (at_home || query->thorough);
     if (!cp_is_usable(search->space, span, query->request.owner)) return false;
     return query->zones >> span->zone & 1 || (query->from_home && at_home && span->zone != CP_ON_HOST);

@@ -24,7 +24,7 @@ static cp_span *relabel(cp_space *space, cp_span *from, uint64_t address, uint64
 /* Getting memory */
 
 cp_status cp_space_find_hole(cp_space *space, uint64_t size, cp_span **hole) {
-    int zone = cp_zone_of(size);
+    int zone = cp_policy_zone(space->policy, size);
     *hole = cp_list_find(&space->holes, zone, size, 0);
     if (*hole) return CP_OK;
     if (!cp_heap_reserve(space->heap, 2)) return CP_NO_HOST_MEMORY;

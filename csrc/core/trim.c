@@ -14,6 +14,7 @@ cp_status cp_pool_shrink(cp_pool *pool, const cp_caller *caller, const cp_owner 
     cp_scope scope;
     cp_status status = cp_enter(&scope, cp_pool_working_device(pool));
     if (!status) status = cp_pool_wait(pool, caller, only);
+    cp_policy_note_release(&pool->policy, pool->backing.held);
     if (!status) status = cp_pool_release(pool, keep, false);
     cp_owners_sweep(&pool->order.owners, false);
     cp_leave(&scope);

@@ -182,7 +182,7 @@ cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t 
     span->list = list;
     span->freed_at = freed_at;
     span->state = CP_FREE;
-    span->any_stream = span->forever = span->watched = false;
+    span->straddles = span->any_stream = span->forever = span->watched = false;
     if (merge_allowed(span->previous, span)) absorb(heap, span, span->previous);
     if (merge_allowed(span, span->next)) absorb(heap, span, span->next);
     enlist(span);

@@ -60,16 +60,24 @@ static uint64_t device_room(const filling *job) {
     return CP_MIN(room, cp_space_room(space));
 }
 
+static bool has_large_range(const filling *job, uint64_t size) {
+    const cp_owner *owner = job->request.owner;
+    return cp_list_find(&job->space->order->idle, CP_LARGE, size, 0) ||
+           (owner && cp_list_find(&owner->free_list, CP_LARGE, size, 0));
+}
+
 static cp_status create(filling *job, gap hole) {
     cp_space *space = job->space;
     cp_backing *backing = space->backing;
     uint64_t end = job->place.address + job->request.size, room = device_room(job);
     uint64_t unused = cp_excess(hole.address + hole.need, end);
     uint64_t size = cp_policy_chunk_size(space->policy, job->request.size, hole.need, unused, backing->held, room);
+    int zone = cp_policy_zone(space->policy, job->request.size);
+    uint64_t slab = zone == CP_LARGE ? 0 : CP_MIN(cp_policy_slab_size(space->policy, room), hole.room);
+    if (slab > size && has_large_range(job, 2 * slab)) size = slab;
     /* Some systems grant more than they report as free, so only the headroom is refused without asking. */
     if (size > room && size <= job->device_free) return cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
     uint64_t started = backing->nanoseconds;
-    int zone = cp_policy_zone(space->policy, job->request.size);
     CP_TRY(cp_space_create(space, hole.span, hole.address, size, zone));
     cp_policy_note_chunk(space->policy, zone, backing->held, job->new_chunks++ > 0, backing->nanoseconds - started);
     job->device_free = cp_excess(job->device_free, size);
@@ -191,8 +199,7 @@ static cp_status place_virtual(cp_space *space, cp_request request, cp_effort ef
     if (!*block) return CP_NO_HOST_MEMORY;
     (*block)->seam = cp_policy_wants_seam(space->policy, request.size);
     uint64_t page = space->backing->page;
-    if (job.place.address % page + request.size > cp_round_up(request.size, page))
-        cp_policy_note_straddle(space->policy);
+    (*block)->straddles = request.size < 64 * page && job.place.address % page + request.size > cp_round_up(request.size, page);
     space->overflowed_bytes += job.place.on_host;
     /* A failure here is harmless: the entry stays, and a trim reports it. */
     if (!cp_captures_hold())

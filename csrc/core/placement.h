@@ -19,7 +19,7 @@ static inline cp_span *cp_place_fit(cp_space *space, cp_request request) {
     }
     if (!best || !cp_heap_reserve(space->heap, 2)) return NULL;
     const cp_span *before = best->previous;
-    bool far = zone != CP_SMALL && before->state == CP_LIVE && cp_policy_prefers_far_end(request.size, before->size);
+    bool far = zone != CP_SMALL && before->state == CP_LIVE && cp_policy_prefers_far_end(space->policy, request.size, before->size);
     return cp_heap_take(space->heap, best, far ? cp_end(best) - request.size : best->address, request.size);
 }
 

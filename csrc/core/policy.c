@@ -59,7 +59,7 @@ void cp_policy_note_trim(cp_policy *policy, uint64_t live) {
     policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
     policy->peak_live = live;
     policy->earned = 0;
-    policy->large_excess = policy->straddles = policy->medium_up_to = 0;
+    policy->large_excess = policy->medium_up_to = 0;
 }
 
 void cp_policy_note_release(cp_policy *policy, uint64_t held) {
@@ -78,8 +78,6 @@ void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra
     if (extra) charge(policy, policy->cheapest_chunk);
     if (zone == CP_LARGE) policy->large_excess = cp_excess(held, peak(policy));
 }
-
-void cp_policy_note_straddle(cp_policy *policy) { policy->straddles++; }
 
 /* Growing, moving and sharing */
 
@@ -136,6 +134,12 @@ uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t n
     most = CP_MAX(page, cp_round_down(most, page));
     uint64_t count = (need + most - 1) / most;
     return cp_round_up(need / count, page);
+}
+
+/* CuPy's pool would have split that range and made no call. So when time is short, many such blocks share a chunk. */
+uint64_t cp_policy_slab_size(const cp_policy *policy, uint64_t room) {
+    uint64_t size = cp_round_down(CP_MIN(cp_policy_standard_chunk(policy), room / 16), policy->page);
+    return is_running_low(policy) && room >= policy->capacity / 10 ? size : 0;
 }
 
 /* Room to grow in place, and for the addresses that moved chunks leave behind. Doubling keeps the segments few. */

@@ -16,7 +16,7 @@ typedef struct {
     uint64_t earned_at;      /* as of this peak */
     uint64_t medium_up_to;   /* the largest block of the medium zone; 0 while that is not in use */
     uint64_t large_excess;   /* held - peak, when the large zone last grew */
-    uint64_t straddles;      /* blocks placed on one page more than their size needs */
+    uint64_t straddles;      /* the live blocks with that flag */
     double credit;           /* the nanoseconds of driver time that may be spent by choice, */
     uint64_t credited_at;    /* as of this time */
     uint64_t cheapest_chunk; /* the fewest nanoseconds that making a chunk has taken */
@@ -27,8 +27,11 @@ static inline int cp_policy_zone(const cp_policy *policy, uint64_t size) {
 }
 
 /* Whether a block should take the far end of a range that follows a live block of `neighbour` bytes. Blocks of
- * different sizes tend to die at different times, so this keeps them from alternating. */
-static inline bool cp_policy_prefers_far_end(uint64_t size, uint64_t neighbour) { return neighbour > 4 * size; }
+ * different sizes tend to die at different times, so this keeps them from alternating. Only a block that is
+ * smaller than a chunk can pin much more than its size. */
+static inline bool cp_policy_prefers_far_end(const cp_policy *policy, uint64_t size, uint64_t neighbour) {
+    return neighbour > 4 * size && size < policy->peak_live / 256;
+}
 
 /* What happened */
 
@@ -46,7 +49,8 @@ void cp_policy_note_release(cp_policy *policy, uint64_t held);
 void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds);
 /* `extra` is true for each chunk of a block but the first. */
 void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra, uint64_t nanoseconds);
-void cp_policy_note_straddle(cp_policy *policy);
+/* A straddling block was placed (+1) or freed (-1). */
+static inline void cp_policy_note_straddle(cp_policy *policy, int change) { policy->straddles += (uint64_t)change; }
 
 /* Growing, moving and sharing. `held` includes the growth in question. */
 
@@ -70,6 +74,8 @@ uint64_t cp_policy_standard_chunk(const cp_policy *policy);
  * holds `held`, and could get `room` more. */
 uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t need, uint64_t unused, uint64_t held,
                               uint64_t room);
+/* The same for a small block that a large cached range could have served; 0 if it gets no special size. */
+uint64_t cp_policy_slab_size(const cp_policy *policy, uint64_t room);
 uint64_t cp_policy_reservation(const cp_policy *policy, uint64_t size, uint64_t reserved);
 /* What an overflowing pool leaves free on the device, for kernels and library handles. */
 uint64_t cp_policy_headroom(const cp_policy *policy);

@@ -104,6 +104,7 @@ cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream *stream, uint
         note_thread(pool, *block);
         status = cp_order_begin(&pool->order, *block, &caller, stream->any_stream);
     }
+    if (!status) cp_policy_note_straddle(&pool->policy, (*block)->straddles);
     if (!status) hand_out(pool, *block, size, stream->handle, site);
     pool->news = (pool->space.overflowed_bytes != 0) + 2 * (pool->backing.refused_peers != 0);
     if (status == CP_NO_MEMORY || status == CP_UNSUPPORTED)
@@ -115,7 +116,11 @@ cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream *stream, uint
 
 /* Freeing */
 
-static inline void take_back(cp_pool *pool, const cp_span *block, uintptr_t stream) {
+static inline void take_back(cp_pool *pool, cp_span *block, uintptr_t stream) {
+    if (block->straddles) {
+ cp_policy_note_straddle(&pool->policy, -1);
+ block->straddles = false;
+}
     pool->counters.live_bytes -= block->size;
     observe(pool, CP_FREED, (cp_block_info){block->address, block->size - block->padding, stream, block->site});
 }

@@ -19,10 +19,11 @@ struct cp_span {
         struct cp_free_list *list; /* if it is free */
         struct cp_owner *owner;    /* if it is live or pending: the first of its owners, or NULL */
     };
-    uint64_t freed_at : 53; /* the pool's tick at its free; a merge keeps the later */
+    uint64_t freed_at : 52; /* the pool's tick at its free; a merge keeps the later */
     uint64_t state : 3, zone : 2;
     uint64_t home_zone : 2;  /* the zone that its segment was made for */
     uint64_t seam : 1;       /* it does not merge with the span before it */
+    uint64_t straddles : 1; /* a live block that a miss put on one page more than its size needs */
     uint64_t any_stream : 1; /* a live or pending block that may be in use on streams that nobody named */
     uint64_t forever : 1;    /* one in a graph whose end cannot be seen, so that it is never reused */
     uint64_t watched : 1;    /* one whose holder frees it only after the GPU has finished with it */

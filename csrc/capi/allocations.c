@@ -1,6 +1,7 @@
 #include "allocations.h"
 
 #include "../record/api.h"
+#include "../relocate/api.h"
 
 #include <sched.h>
 #include <stdio.h>

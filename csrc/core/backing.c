@@ -1,7 +1,7 @@
 #include "backing.h"
 
-#include "devices.h"
-#include "system.h"
+#include "../platform/devices.h"
+#include "../platform/system.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>

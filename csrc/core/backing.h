@@ -5,7 +5,7 @@
  * still use it. */
 #ifndef CUPOOL_BACKING_H
 #define CUPOOL_BACKING_H
-#include "driver.h"
+#include "../platform/driver.h"
 #include "span.h"
 
 typedef struct cp_chunk {

@@ -1,6 +1,5 @@
 /* Everything that only reads a pool: counters, listings and the validator. */
 #include "pool.h"
-#include "relocate.h"
 
 cp_status cp_pool_counters(cp_pool *pool, cp_counters *counters) {
     CP_TRY(cp_pool_lock(pool));
@@ -35,7 +34,7 @@ static cp_status ask_device(const cp_pool *pool, cp_survey *survey) {
 cp_status cp_pool_survey(cp_pool *pool, cp_survey *survey) {
     CP_TRY(cp_pool_lock(pool));
     const cp_space *space = &pool->space;
-    *survey = (cp_survey){.compactable_bytes = cp_space_compactable(space)};
+    *survey = (cp_survey){0};
     cp_status status = ask_device(pool, survey);
     uint64_t run = 0, longest = 0;
     CP_FOR_EACH_SPAN (span, &pool->heap) {

@@ -1,7 +1,7 @@
 #include "miss.h"
 
+#include "host_chunks.h"
 #include "placement.h"
-#include "relocate.h"
 #include "trim.h"
 
 enum { UNMAPS_PER_MISS = 4, ROUNDS = 3 };

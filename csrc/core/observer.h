@@ -1,7 +1,8 @@
 /* Lets a recorder see every allocation and free. While both pointers are NULL, it costs one load each. */
 #ifndef CUPOOL_OBSERVER_H
 #define CUPOOL_OBSERVER_H
-#include "base.h"
+#include "../platform/base.h"
+#include "api.h"
 
 typedef enum { CP_ALLOCATED, CP_FREED, CP_FAILED } cp_action;
 

@@ -1,7 +1,7 @@
 #include "placement.h"
 
 #include "search.h"
-#include "system.h"
+#include "../platform/system.h"
 
 enum { DEVICE_ZONES = (1 << CP_ON_HOST) - 1, UNMAPS_PER_MOVE = 2 };
 

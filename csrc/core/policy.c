@@ -5,7 +5,7 @@
 /* Undoing a mapping later costs about half as much again. That is charged in advance. */
 #define WITH_UNDOING 1.6
 /* Each move raises the allowance a little, so that a job which keeps moving the same memory settles down. */
-#define EARNED_PER_BYTE_MOVED 0.0175
+#define EARNED_PER_BYTE_MOVED 0.01
 #define MOST_EARNED 0.25 /* of the peak */
 
 static uint64_t peak(const cp_policy *policy) { return CP_MAX(policy->peak_live, policy->wanted_live); }
@@ -101,15 +101,16 @@ uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held) {
 }
 
 /* CuPy's pool makes a segment for each miss, and later blocks fit within those. A seam has the same effect, so a later
- * block pins no more chunks than one. Under a block of many chunks, one more at each end matters little. */
+ * block pins no more chunks than one. Under a block of many chunks, one more at each end matters little, and
+ * seams would strand memory. But a loop over a few huge blocks settles only if each finds its old place. */
 bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size) {
-    return size <= 4 * cp_policy_standard_chunk(policy);
+    return size <= cp_policy_standard_chunk(policy) || size >= peak(policy) / 4;
 }
 
 /* Packing blocks end to end saves half a page each. But a straddling block that outlives its neighbours pins one page
  * more than it would in CuPy's pool, and all such pages together must stay a small share. */
 bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size) {
-    return size >= 64 * policy->page || policy->straddles * policy->page < 8 * CP_MIB + peak(policy) / 50;
+    return size >= 64 * policy->page || policy->straddles * policy->page < 8 * CP_MIB + peak(policy) / 36;
 }
 
 /* Sizes */
@@ -117,7 +118,7 @@ bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size) {
 /* A driver call costs about the same for any size, so small chunks waste time. But each live block can pin parts of
  * two chunks, so large ones waste memory. */
 uint64_t cp_policy_standard_chunk(const cp_policy *policy) {
-    uint64_t size = CP_MAX(12 * CP_MIB, CP_MAX(policy->record_live, peak(policy)) / 224);
+    uint64_t size = CP_MAX(10 * CP_MIB, CP_MAX(policy->record_live, peak(policy)) / 200);
     return CP_MAX(policy->page, cp_round_down(CP_MIN(size, policy->capacity / 768), policy->page));
 }
 
@@ -129,7 +130,7 @@ uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t n
     bool few = regrowing && is_running_low(policy) && cp_excess(room, need) >= policy->capacity / 10;
     /* The next block may use the rest of the last page. That page is then a chunk of its own, so neither pins the
      * other's memory. */
-    if (need > page && (unused > CP_MIB || (!few && unused > size / 16))) need -= page;
+    if (need > page && (unused > CP_MIB || (!few && unused > size / 32))) need -= page;
     uint64_t most = few ? 1024 * CP_MIB : CP_MIN(cp_policy_standard_chunk(policy), room / 16);
     most = CP_MAX(page, cp_round_down(most, page));
     uint64_t count = (need + most - 1) / most;

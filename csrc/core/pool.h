@@ -4,7 +4,7 @@
  * it lets go of the GIL and calls the full ones. */
 #ifndef CUPOOL_POOL_H
 #define CUPOOL_POOL_H
-#include "devices.h"
+#include "../platform/devices.h"
 #include "miss.h"
 #include "observer.h"
 

@@ -1,5 +1,5 @@
 /* How freed memory that waits for the GPU becomes usable again. See order.h. */
-#include "devices.h"
+#include "../platform/devices.h"
 #include "order.h"
 
 static bool has_waiting_ranges(const cp_owner *owner, const cp_owner *requester) {

@@ -1,7 +1,8 @@
 /* The record that describes a stretch of addresses, and a search tree of such records. */
 #ifndef CUPOOL_SPAN_H
 #define CUPOOL_SPAN_H
-#include "base.h"
+#include "../platform/base.h"
+#include "api.h"
 
 enum { CP_ALIGNMENT = 512, CP_THREAD_BITS = 23 };
 /* Blocks of very different sizes are kept apart, so that a small one that lives long does not pin a large one's

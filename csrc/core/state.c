@@ -1,6 +1,6 @@
 #include "state.h"
 
-#include "devices.h"
+#include "../platform/devices.h"
 
 cp_status cp_pool_lock(cp_pool *pool) {
     if (pool->generation != cp_generation) return cp_fail_forked();

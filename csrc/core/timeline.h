@@ -4,7 +4,7 @@
  * before those frees is left. */
 #ifndef CUPOOL_TIMELINE_H
 #define CUPOOL_TIMELINE_H
-#include "captures.h"
+#include "../platform/captures.h"
 
 enum { CP_FENCES = 8, CP_ALL_STREAMS = 0 };
 

@@ -2,6 +2,8 @@
  * reference to it, so the pools are closed when the last block dies. */
 #include "hook.h"
 
+#include "../relocate/api.h"
+
 #include <structmember.h>
 
 /* The fields of CuPy's MemoryPointer. */

@@ -1,4 +1,5 @@
 /* Binding to CuPy, and asking it for the current stream. */
+#include "api.h"
 #include "hook.h"
 
 cp_cupy_table cp_cupy;

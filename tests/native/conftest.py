@@ -12,6 +12,7 @@ import pytest
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
+LAYERS = ("platform", "core", "relocate")
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]
 
 
@@ -21,7 +22,7 @@ class Build:
         self.compiler = [os.environ.get("CC", "cc"), *FLAGS, f"-fsanitize={sanitizers}", f"-I{CSRC}", f"-I{CSRC}/core"]
         # The simulator carries the driver's soname, so the core's own dlopen finds it.
         self.driver = folder / "libcuda.so.1"
-        sources = [*CSRC.glob("core/*.c"), HERE / "harness.c"]
+        sources = [*(path for layer in LAYERS for path in CSRC.glob(f"{layer}/*.c")), HERE / "harness.c"]
         with ThreadPoolExecutor(2) as workers:
             shared = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *CSRC.glob("sim/*.c"), "-o", self.driver
             simulator = workers.submit(self.compile, *shared)
@@ -45,7 +46,7 @@ class Build:
     def link(self, name, replacement=None):
         objects = dict(self.objects)
         if replacement:
-            objects[replacement.name] = self.object(replacement, "-w")
+            objects[replacement.name] = self.object(replacement, "-w", f"-I{CSRC}/platform")
         target = (replacement.parent if replacement else self.folder) / name
         wrapping = ["-Wl,--wrap=aligned_alloc"] if name == "faults" else []
         inputs = self.object(HERE / f"{name}.c"), *objects.values(), self.driver

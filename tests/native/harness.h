@@ -2,6 +2,7 @@
 #ifndef HARNESS_H
 #define HARNESS_H
 #include "registry.h"
+#include "relocate/api.h"
 #include "sim/api.h"
 #include "sim/control.h"
 

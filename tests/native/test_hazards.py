@@ -37,7 +37,7 @@ MUTATIONS = [
     ("hazard", "file", "protection", "stand_in", "caught"), MUTATIONS, ids=[f"{row[0]}-{row[1]}" for row in MUTATIONS]
 )
 def test_the_hazard_is_caught_without_its_protection(asan, csrc, tmp_path, hazard, file, protection, stand_in, caught):
-    source = (csrc / "core" / file).read_text()
+    source = next(path for layer in ("platform", "core") for path in csrc.glob(f"{layer}/{file}")).read_text()
     assert source.count(protection) == 1, f"{file} has changed: point this mutation at the protection's new form"
     (tmp_path / file).write_text(source.replace(protection, stand_in))
     assert asan.run("hazards", hazard, leaks=True) == ""

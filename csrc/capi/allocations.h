@@ -2,8 +2,7 @@
  *
  * A table of the allocations tells a live address from a foreign or freed one. Each allocation and each running call
  * holds the source that it draws on, so a pool stays open under them whatever is installed meanwhile. */
-#ifndef CUPOOL_CAPI_ALLOCATIONS_H
-#define CUPOOL_CAPI_ALLOCATIONS_H
+#pragma once
 #include "source.h"
 
 /* The work may be on any stream of any device. */
@@ -18,5 +17,3 @@ cp_status cp_capi_free(uint64_t address, const cp_named_stream *stream);
 /* The stream must exist until the block is freed. The address may be anywhere in any block of the current source. */
 cp_status cp_capi_record(uint64_t address, cp_named_stream stream);
 cp_status cp_capi_counters(int device, cp_counters *counters);
-
-#endif

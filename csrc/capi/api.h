@@ -1,6 +1,5 @@
 /* What Python needs of the C interface, through cffi. */
-#ifndef CUPOOL_CAPI_API_H
-#define CUPOOL_CAPI_API_H
+#pragma once
 #include "../core/api.h"
 
 /* Allocates from `registry` from now on, or from none if it is NULL. Unless it is `installed`, it serves only the
@@ -26,5 +25,3 @@ bool cp_pool_is_lost(cp_pool *pool);
 /* The context of `device` is about to be reset. A pinned pool cannot tell whether its memory goes too, and assumes so.
  */
 void cp_pool_before_reset(cp_pool *pool, int device);
-
-#endif

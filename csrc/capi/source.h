@@ -1,6 +1,5 @@
 /* The registries that the C interface allocates from: the current one, and earlier ones that still have blocks out. */
-#ifndef CUPOOL_CAPI_SOURCE_H
-#define CUPOOL_CAPI_SOURCE_H
+#pragma once
 #include "api.h"
 #include "table.h"
 
@@ -27,5 +26,3 @@ cp_status cp_fail_not_installed(void);
 cp_status cp_sources_trim(int device, const cp_source *except);
 /* A capture can take only idle memory, so this finds out beforehand which streams have finished. */
 void cp_sources_poll(int device);
-
-#endif

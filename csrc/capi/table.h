@@ -1,6 +1,5 @@
 /* A hash table from an address to what is known of it. The caller locks. */
-#ifndef CUPOOL_CAPI_TABLE_H
-#define CUPOOL_CAPI_TABLE_H
+#pragma once
 #include "../core/registry.h"
 
 /* A stream as the C interface names it. */
@@ -32,5 +31,3 @@ void cp_table_add(cp_table *table, cp_allocation entry);
 /* The entry stays where it is until the table next changes. */
 cp_allocation *cp_table_find(const cp_table *table, uint64_t address);
 void cp_table_remove(cp_table *table, cp_allocation *entry);
-
-#endif

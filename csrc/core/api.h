@@ -1,6 +1,5 @@
 /* The pools, as Python reaches them through cffi. */
-#ifndef CUPOOL_API_H
-#define CUPOOL_API_H
+#pragma once
 #include "../platform/api.h"
 
 typedef enum { CP_AUTO, CP_VMM, CP_MALLOC, CP_MANAGED, CP_PINNED, CP_PAGEABLE } cp_backend;
@@ -57,5 +56,3 @@ void cp_pool_poll(cp_pool *pool);
 cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream);
 /* From now on even a hit asks whether the context was reset. For libraries that can reset it. */
 void cp_pool_expect_reset(cp_pool *pool);
-
-#endif

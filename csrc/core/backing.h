@@ -3,8 +3,7 @@
  * A plain chunk is one allocation at an address of the driver's choosing. A virtual chunk is a handle, mapped where
  * the pool asks. Moving one maps it a second time, and the first mapping is undone later, because queued work may
  * still use it. */
-#ifndef CUPOOL_BACKING_H
-#define CUPOOL_BACKING_H
+#pragma once
 #include "../platform/driver.h"
 #include "span.h"
 
@@ -81,5 +80,3 @@ cp_status cp_backing_swap(cp_backing *backing, cp_chunk *old, cp_chunk *pieces, 
 cp_status cp_backing_release(cp_backing *backing, cp_chunk *chunk);
 /* Carries out the entry after `previous`, or the first if that is NULL, and gives its `stale`. */
 cp_status cp_backing_undo(cp_backing *backing, cp_deferred *previous, cp_span **stale);
-
-#endif

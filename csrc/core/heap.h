@@ -3,8 +3,7 @@
  * The heap is one ring of spans. An edge span opens each segment of addresses, and the spans after it tile that
  * segment in order. A span is either taken, or a range on a free list. The caller has as many free lists as it has
  * kinds of free memory. Neighbours merge only within one list and zone, and never across an edge or a seam. */
-#ifndef CUPOOL_HEAP_H
-#define CUPOOL_HEAP_H
+#pragma once
 #include "span.h"
 
 enum { CP_ROWS = 28, CP_COLUMNS = 32 };
@@ -70,5 +69,3 @@ void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free
 /* NULL, or the first invariant that is broken. */
 const char *cp_heap_check(const cp_heap *heap);
 const char *cp_list_check(const cp_free_list *list);
-
-#endif

@@ -134,7 +134,8 @@ static cp_status place_when_short(miss *job, cp_attempt attempt) {
     }
     /* A job that is known not to fit skips the waits and the garbage collection, or every block would cost them. */
     bool known = pool->overflowed && pool->backing.host_held;
-    cp_status status = known && !waiting_bytes(job) ? CP_NO_MEMORY : place_after_waiting(job);
+    bool must_wait = waiting_bytes(job) || pool->space.host_support != CP_HOST_WORKS; /* the test needs a free page */
+    cp_status status = known && !must_wait ? CP_NO_MEMORY : place_after_waiting(job);
     bool overflows = pool->space.overflow && (known || attempt == CP_LAST_TRY);
     return status == CP_NO_MEMORY && overflows ? overflow(job) : status;
 }

@@ -1,6 +1,5 @@
 /* The steps taken when no free range fits a request. Each costs the program more than the one before. */
-#ifndef CUPOOL_MISS_H
-#define CUPOOL_MISS_H
+#pragma once
 #include "state.h"
 
 typedef enum {
@@ -11,5 +10,3 @@ typedef enum {
 
 /* It needs the pool's lock, and may let go of it to wait. */
 cp_status cp_pool_miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_attempt attempt, cp_span **block);
-
-#endif

@@ -1,6 +1,5 @@
 /* Lets a recorder see every allocation and free. While both pointers are NULL, it costs one load each. */
-#ifndef CUPOOL_OBSERVER_H
-#define CUPOOL_OBSERVER_H
+#pragma once
 #include "../platform/base.h"
 #include "api.h"
 
@@ -22,5 +21,3 @@ extern _Atomic(uint32_t (*)(void)) cp_site_of_caller;
 
 /* Reports each live block as CP_ALLOCATED and then passes NULL, all under one hold of the pool's lock. */
 void cp_pool_visit(cp_pool *pool, void (*visit)(const cp_event *, void *), void *context);
-
-#endif

@@ -6,8 +6,7 @@
  *
  * In a host pool no stream order makes reuse safe, because the CPU writes at once. There every freed block is pending
  * until each of its own streams has passed the free. */
-#ifndef CUPOOL_ORDER_H
-#define CUPOOL_ORDER_H
+#pragma once
 #include "owners.h"
 
 typedef struct cp_use {
@@ -90,5 +89,3 @@ void cp_order_synced(cp_order *order, uint64_t tick, const cp_owner *only);
 cp_status cp_order_follow(cp_order *order, cp_owner *stream, const cp_fence *fence, bool own_only);
 /* The timeline whose first fence is the oldest that memory waits for, or NULL. */
 cp_timeline *cp_order_oldest_timeline(cp_order *order);
-
-#endif

@@ -1,6 +1,5 @@
 /* The owners of a pool's blocks: the streams and graphs whose work may touch them. */
-#ifndef CUPOOL_OWNERS_H
-#define CUPOOL_OWNERS_H
+#pragma once
 #include "heap.h"
 #include "timeline.h"
 
@@ -80,5 +79,3 @@ cp_status cp_owners_check_no_capture(const cp_owners *owners, bool recent_only);
 void cp_owners_sweep(cp_owners *owners, bool lost);
 void *cp_owners_next_stream_ref(cp_owners *owners);
 void cp_owners_destroy(cp_owners *owners);
-
-#endif

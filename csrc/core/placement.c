@@ -199,7 +199,8 @@ static cp_status place_virtual(cp_space *space, cp_request request, cp_effort ef
     if (!*block) return CP_NO_HOST_MEMORY;
     (*block)->seam = cp_policy_wants_seam(space->policy, request.size);
     uint64_t page = space->backing->page;
-    (*block)->straddles = request.size < 64 * page && job.place.address % page + request.size > cp_round_up(request.size, page);
+    (*block)->straddles =
+        request.size < 64 * page && job.place.address % page + request.size > cp_round_up(request.size, page);
     space->overflowed_bytes += job.place.on_host;
     /* A failure here is harmless: the entry stays, and a trim reports it. */
     if (!cp_captures_hold())

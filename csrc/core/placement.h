@@ -1,6 +1,5 @@
 /* Gives a block its addresses, and gets chunks under them: new ones, moved ones, or as a last resort host ones. */
-#ifndef CUPOOL_PLACEMENT_H
-#define CUPOOL_PLACEMENT_H
+#pragma once
 #include "space.h"
 
 typedef enum {
@@ -19,12 +18,11 @@ static inline cp_span *cp_place_fit(cp_space *space, cp_request request) {
     }
     if (!best || !cp_heap_reserve(space->heap, 2)) return NULL;
     const cp_span *before = best->previous;
-    bool far = zone != CP_SMALL && before->state == CP_LIVE && cp_policy_prefers_far_end(space->policy, request.size, before->size);
+    bool far = zone != CP_SMALL && before->state == CP_LIVE &&
+               cp_policy_prefers_far_end(space->policy, request.size, before->size);
     return cp_heap_take(space->heap, best, far ? cp_end(best) - request.size : best->address, request.size);
 }
 
 /* As a hit, but the block may join several neighbouring ranges. It calls no driver function. */
 cp_span *cp_place_cached(cp_space *space, cp_request request);
 cp_status cp_place_new(cp_space *space, cp_request request, cp_effort effort, cp_span **block);
-
-#endif

@@ -1,7 +1,6 @@
 /* Every choice that trades memory for time: how large a chunk is, whether the pool grows or moves what it has, and
  * how much memory may wait for the GPU. Only the functions here change a cp_policy. */
-#ifndef CUPOOL_POLICY_H
-#define CUPOOL_POLICY_H
+#pragma once
 #include "span.h"
 
 typedef struct {
@@ -87,5 +86,3 @@ bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting);
 /* The same for one stream's own blocks that were freed under another. `live` includes the new block. */
 bool cp_policy_too_much_is_pending(uint64_t pending, uint64_t live, uint64_t peak);
 bool cp_policy_too_many_unmaps_wait(size_t deferred, size_t chunks);
-
-#endif

@@ -118,9 +118,9 @@ cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream *stream, uint
 
 static inline void take_back(cp_pool *pool, cp_span *block, uintptr_t stream) {
     if (block->straddles) {
- cp_policy_note_straddle(&pool->policy, -1);
- block->straddles = false;
-}
+        cp_policy_note_straddle(&pool->policy, -1);
+        block->straddles = false;
+    }
     pool->counters.live_bytes -= block->size;
     observe(pool, CP_FREED, (cp_block_info){block->address, block->size - block->padding, stream, block->site});
 }

@@ -2,8 +2,7 @@
  *
  * The `try` functions never block and make no memory or event call, so a caller may keep the GIL. When they decline,
  * it lets go of the GIL and calls the full ones. */
-#ifndef CUPOOL_POOL_H
-#define CUPOOL_POOL_H
+#pragma once
 #include "../platform/devices.h"
 #include "miss.h"
 #include "observer.h"
@@ -34,5 +33,3 @@ static inline bool cp_pool_take_news(cp_pool *pool) {
 }
 /* A stream reference that the pool no longer needs, or NULL. Never blocks. */
 void *cp_pool_next_stream_ref(cp_pool *pool);
-
-#endif

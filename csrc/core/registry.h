@@ -1,6 +1,5 @@
 /* From a device id to its pool, which is made on first use. Host memory has one pool, under id 0. */
-#ifndef CUPOOL_REGISTRY_H
-#define CUPOOL_REGISTRY_H
+#pragma once
 #include "pool.h"
 
 struct cp_registry {
@@ -21,5 +20,3 @@ static inline cp_pool *cp_registry_peek(cp_registry *registry, int device) {
 /* As cp_pool_close, for every pool. Once it returns true, collect the stream references and destroy the registry. */
 bool cp_registry_close(cp_registry *registry);
 void cp_registry_destroy(cp_registry *registry);
-
-#endif

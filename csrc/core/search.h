@@ -1,8 +1,7 @@
 /* Looks for a place for a block, and for chunks to move there. It changes nothing.
  *
  * Unless it is told to be thorough, it looks at a fixed number of ranges, so a miss costs the same in any heap. */
-#ifndef CUPOOL_SEARCH_H
-#define CUPOOL_SEARCH_H
+#pragma once
 #include "space.h"
 
 typedef struct {
@@ -38,5 +37,3 @@ typedef struct {
 
 /* A wholly free chunk of at most `most` bytes. */
 cp_donor cp_search_donor(const cp_space *space, cp_donor_search *search, uint64_t most);
-
-#endif

@@ -3,8 +3,7 @@
  * With virtual memory the heap covers reserved addresses, mapped or not. Unmapped ones are on the `holes` list. Those
  * that a chunk has moved away from are stale until the old mapping is undone. With any other backing, each chunk is a
  * segment of its own. */
-#ifndef CUPOOL_SPACE_H
-#define CUPOOL_SPACE_H
+#pragma once
 #include "backing.h"
 #include "order.h"
 #include "policy.h"
@@ -72,5 +71,3 @@ bool cp_is_reclaimable(const cp_space *space, const cp_span *span);
 /* The bytes of whole chunks in the run of reclaimable spans around `*span`, which becomes the last of them. */
 uint64_t cp_releasable_around(const cp_space *space, cp_span **span, bool device_only);
 uint64_t cp_releasable(const cp_space *space, bool device_only);
-
-#endif

@@ -1,6 +1,5 @@
 /* The record that describes a stretch of addresses, and a search tree of such records. */
-#ifndef CUPOOL_SPAN_H
-#define CUPOOL_SPAN_H
+#pragma once
 #include "../platform/base.h"
 #include "api.h"
 
@@ -24,7 +23,7 @@ struct cp_span {
     uint64_t state : 3, zone : 2;
     uint64_t home_zone : 2;  /* the zone that its segment was made for */
     uint64_t seam : 1;       /* it does not merge with the span before it */
-    uint64_t straddles : 1; /* a live block that a miss put on one page more than its size needs */
+    uint64_t straddles : 1;  /* a live block that a miss put on one page more than its size needs */
     uint64_t any_stream : 1; /* a live or pending block that may be in use on streams that nobody named */
     uint64_t forever : 1;    /* one in a graph whose end cannot be seen, so that it is never reused */
     uint64_t watched : 1;    /* one whose holder frees it only after the GPU has finished with it */
@@ -113,5 +112,3 @@ static inline cp_span *cp_tree_find(cp_span *node, cp_key key, uint64_t size, ui
     }
     return best;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What a pool consists of, its lock, and the waits during which that lock is let go. */
-#ifndef CUPOOL_STATE_H
-#define CUPOOL_STATE_H
+#pragma once
 #include "space.h"
 
 #include <pthread.h>
@@ -57,5 +56,3 @@ cp_status cp_pool_find_block(cp_pool *pool, uint64_t address, cp_span **block);
 cp_status cp_pool_wait(cp_pool *pool, const cp_caller *caller, const cp_owner *only);
 /* Waits for the oldest fence, which a capture allows. False if there is none, or the driver fails. */
 bool cp_pool_wait_for_fence(cp_pool *pool, const cp_caller *caller);
-
-#endif

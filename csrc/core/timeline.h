@@ -2,8 +2,7 @@
  *
  * A fence is an event that was recorded after every free up to its tick. Once it completes, no work that was queued
  * before those frees is left. */
-#ifndef CUPOOL_TIMELINE_H
-#define CUPOOL_TIMELINE_H
+#pragma once
 #include "../platform/captures.h"
 
 enum { CP_FENCES = 8, CP_ALL_STREAMS = 0 };
@@ -39,5 +38,3 @@ bool cp_timeline_clear(cp_timeline *timeline);
 cp_status cp_fence_precede(const cp_fence *fence, uintptr_t stream, int device);
 /* Blocks until the fence has completed. */
 cp_status cp_fence_wait(const cp_fence *fence);
-
-#endif

@@ -1,6 +1,5 @@
 /* Giving memory back. Each of these needs the pool's lock. */
-#ifndef CUPOOL_TRIM_H
-#define CUPOOL_TRIM_H
+#pragma once
 #include "state.h"
 
 /* Whether there is any memory or address that no live block needs. */
@@ -13,5 +12,3 @@ cp_status cp_pool_shrink(cp_pool *pool, const cp_caller *caller, const cp_owner 
 void cp_pool_enforce_cache_limit(cp_pool *pool, cp_span *freed, bool was_over, cp_stream *stream);
 /* Returns what a reset of the context has left. */
 void cp_pool_salvage(cp_pool *pool);
-
-#endif

@@ -233,8 +233,9 @@ static bool threads_stand_still(PyObject *expected) {
     return still;
 }
 
-/* Keeps the GIL throughout, so no Python thread can wake. Returns the status, or None if one has moved already. */
-static PyObject *compact_method(PyObject *object, PyObject *arguments) {
+/* Compacts, or with 0 bytes wanted makes headroom. It keeps the GIL throughout, so no Python thread can wake. Returns
+ * the status, or None if one has moved already. */
+static PyObject *relocate_method(PyObject *object, PyObject *arguments) {
     Allocator *self = (Allocator *)object;
     int device;
     unsigned long long wanted;
@@ -243,7 +244,7 @@ static PyObject *compact_method(PyObject *object, PyObject *arguments) {
     cp_pool *pool = cp_registry_peek(self->registry, device);
     if (!pool || !threads_stand_still(threads)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     uint64_t gained;
-    return PyLong_FromLong(cp_pool_compact(pool, wanted, &gained));
+    return PyLong_FromLong(wanted ? cp_pool_compact(pool, wanted, &gained) : cp_pool_make_headroom(pool));
 }
 
 static PyObject *let_go_method(PyObject *object, PyObject *Py_UNUSED(unused)) {
@@ -259,7 +260,7 @@ static PyMethodDef methods[] = {
     {"_open", open_method, METH_VARARGS, NULL},
     {"_take", take_method, METH_VARARGS, NULL},
     {"_record", record_method, METH_VARARGS, NULL},
-    {"_compact_with_gil", compact_method, METH_VARARGS, NULL},
+    {"_relocate_with_gil", relocate_method, METH_VARARGS, NULL},
     {"_let_go_of_streams", let_go_method, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

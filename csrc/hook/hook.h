@@ -3,8 +3,7 @@
  * The native route builds CuPy's MemoryPointer directly and calls CuPy through its Cython capsules. Python checks the
  * layout and the capsules first, and binds public callables in their place if they differ. Every function here needs
  * the GIL, and lets go of it before anything that can block. */
-#ifndef CUPOOL_HOOK_H
-#define CUPOOL_HOOK_H
+#pragma once
 #include <Python.h>
 
 #include "../core/registry.h"
@@ -76,5 +75,3 @@ void cp_interrupts_defer(void);
 void cp_interrupts_resume(void);
 /* If the exception that is set is a KeyboardInterrupt or a SystemExit, clears it, to be raised again later. */
 bool cp_interrupt_catch(void);
-
-#endif

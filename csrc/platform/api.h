@@ -1,6 +1,5 @@
 /* The driver, the devices and the open captures, as Python reaches them through cffi. */
-#ifndef CUPOOL_PLATFORM_API_H
-#define CUPOOL_PLATFORM_API_H
+#pragma once
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -31,7 +30,7 @@ typedef struct {
 const char *cp_error(void);
 /* For tests: fail the nth host allocation from now (0: none), and all later ones too if `forever`. */
 void cp_fail_host_allocation(long nth, bool forever);
-/* For tests: read /proc and /sys under this folder, which the caller keeps alive. */
+/* For tests: read /proc and /sys under this folder, which the caller keeps alive. NULL ends that. */
 void cp_set_system_root(const char *folder);
 
 /* Finds the driver without starting it, so that the process may still fork. */
@@ -53,5 +52,3 @@ void cp_capture_end(uintptr_t stream);
 void cp_capture_share(uintptr_t stream, uint64_t group);
 /* Whether any capture has been announced and not ended. */
 bool cp_capture_is_open(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* Errors, host memory and the identity of the process and thread. */
-#ifndef CUPOOL_BASE_H
-#define CUPOOL_BASE_H
+#pragma once
 #include "api.h"
 
 #include <stdatomic.h>
@@ -46,5 +45,3 @@ typedef struct {
 } cp_thread_info;
 cp_thread_info *cp_this_thread(void);
 static inline uint32_t cp_thread(void) { return cp_this_thread()->serial; }
-
-#endif

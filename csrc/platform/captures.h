@@ -2,8 +2,7 @@
  *
  * A query or a wait at the wrong moment ruins a capture, and asking the driver first leaves a gap in which another
  * thread can begin one. So such calls are made while holding the list, and an announcement waits for them. */
-#ifndef CUPOOL_CAPTURES_H
-#define CUPOOL_CAPTURES_H
+#pragma once
 #include "driver.h"
 
 typedef struct cp_capture {
@@ -27,5 +26,3 @@ bool cp_stream_is_plain(uintptr_t stream);
 /* CP_CAPTURING if a capture is announced, or the default streams of the current context show one. The list must be
  * held. */
 cp_status cp_check_no_capture(void);
-
-#endif

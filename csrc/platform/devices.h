@@ -1,6 +1,5 @@
 /* Which devices and contexts may have work that touches a pool's memory, and waiting for them. */
-#ifndef CUPOOL_DEVICES_H
-#define CUPOOL_DEVICES_H
+#pragma once
 #include "captures.h"
 
 /* The device whose primary context is current; -1 if that is no context, or one that cupool has not retained. */
@@ -19,5 +18,3 @@ cp_status cp_find_devices_in_use(int device, uint64_t *devices);
 
 /* Blocks until those devices are idle. CP_CAPTURING if that would spoil a capture. */
 cp_status cp_wait_for(uint64_t devices);
-
-#endif

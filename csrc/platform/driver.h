@@ -1,6 +1,5 @@
 /* The CUDA entry points, from dlopen("libcuda.so.1"). The types are declared here so that no toolkit is needed. */
-#ifndef CUPOOL_DRIVER_H
-#define CUPOOL_DRIVER_H
+#pragma once
 #include "base.h"
 
 enum {
@@ -127,5 +126,3 @@ typedef struct {
 } cp_scope;
 cp_status cp_enter(cp_scope *scope, int device);
 void cp_leave(cp_scope *scope);
-
-#endif

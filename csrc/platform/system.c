@@ -9,7 +9,7 @@
 
 static const char *root = "";
 
-void cp_set_system_root(const char *folder) { root = folder; }
+void cp_set_system_root(const char *folder) { root = folder ? folder : ""; }
 
 /* Finds the first line that contains `key`, and copies what follows that. */
 static bool read_field(const char *folder, const char *name, const char *key, char value[PATH_MAX]) {

@@ -1,6 +1,5 @@
 /* What Linux leaves for this process. */
-#ifndef CUPOOL_SYSTEM_H
-#define CUPOOL_SYSTEM_H
+#pragma once
 #include "base.h"
 
 /* The addresses that RLIMIT_AS still allows, or UINT64_MAX. */
@@ -8,5 +7,3 @@ uint64_t cp_addresses_left(void);
 /* The host memory that may still be pinned, with a margin, by the free RAM and the container's limit. The kernel
  * does not charge the container for the `uncharged` bytes that the driver has pinned already. */
 uint64_t cp_host_memory_left(uint64_t uncharged);
-
-#endif

@@ -216,11 +216,12 @@ static cp_status compact(cp_space *space, uint64_t keep) {
 
 /* Offloading and restoring */
 
-static cp_status offload_span(cp_space *space, cp_span *used, bool with_neighbours) {
+/* Offloads the first `size` bytes of the span. */
+static cp_status offload_span(cp_space *space, cp_span *used, uint64_t size, bool with_neighbours) {
     uint64_t page = space->backing->page;
-    layout plan = {cp_round_down(used->address, page), cp_round_up(cp_end(used), page), false};
+    layout plan = {cp_round_down(used->address, page), cp_round_up(used->address + size, page), false};
     if (with_neighbours) plan = (layout){0, UINT64_MAX, false};
-    for (uint64_t at = used->address; at < cp_end(used);) {
+    for (uint64_t at = used->address; at < used->address + size;) {
         cp_chunk *chunk = cp_chunk_at(space->backing, at);
         at = cp_end(&chunk->extent);
         if (chunk->handle && !chunk->on_host) CP_TRY(rebuild_device_chunk(space, chunk, used, plan));
@@ -229,7 +230,7 @@ static cp_status offload_span(cp_space *space, cp_span *used, bool with_neighbou
 }
 
 static cp_status move_span(cp_space *space, cp_span *used, bool to_host, bool with_neighbours) {
-    return to_host ? offload_span(space, used, with_neighbours)
+    return to_host ? offload_span(space, used, used->size, with_neighbours)
                    : bring_back(space, used, used->address, cp_end(used), (layout){0});
 }
 
@@ -249,7 +250,22 @@ static cp_status move_blocks(cp_pool *pool, const uint64_t *addresses, size_t co
     return CP_OK;
 }
 
-/* What the three share */
+/* A job that filled the device block by block has left no room for kernels by the time it first overflows. */
+static cp_status make_headroom(cp_space *space) {
+    cp_backing *backing = space->backing;
+    uint64_t headroom = cp_round_up(cp_policy_headroom(space->policy), backing->page);
+    CP_FOR_EACH_SPAN (span, space->heap) {
+        if (!is_in_use(space, span) || span->home_zone == CP_SMALL) continue;
+        uint64_t lacking = cp_round_up(cp_excess(headroom, cp_backing_device_free(backing)), backing->page);
+        if (!lacking || backing->host_held + lacking > space->overflow) break;
+        CP_TRY(cp_space_test_host_chunks(space));
+        CP_TRY(cp_space_release(space, 0, false));
+        CP_TRY(offload_span(space, span, CP_MIN(lacking, span->size), false));
+    }
+    return CP_OK;
+}
+
+/* What they all share */
 
 static bool touches_host(const cp_space *space, const cp_span *span) {
     for (uint64_t at = span->address; at < cp_end(span);) {
@@ -272,7 +288,7 @@ static void update_zones(cp_space *space) {
 }
 
 typedef struct {
-    enum { COMPACT, OFFLOAD, RESTORE } kind;
+    enum { COMPACT, OFFLOAD, RESTORE, MAKE_HEADROOM } kind;
     const uint64_t *addresses;
     size_t count;
     uint64_t wanted, gained;
@@ -291,7 +307,9 @@ static cp_status run(cp_pool *pool, task *job) {
     CP_TRY(wait_until_still(pool));
     cp_status status = cp_captures_hold() ? CP_CAPTURING : cp_space_release(space, 0, false);
     if (!status && job->kind == COMPACT) status = compact(space, cp_excess(held, job->wanted));
-    if (!status && job->kind != COMPACT) status = move_blocks(pool, job->addresses, job->count, job->kind == OFFLOAD);
+    if (!status && job->kind == MAKE_HEADROOM) status = make_headroom(space);
+    if (!status && (job->kind == OFFLOAD || job->kind == RESTORE))
+        status = move_blocks(pool, job->addresses, job->count, job->kind == OFFLOAD);
     update_zones(space);
     if (!status) status = cp_space_release(space, 0, false); /* the spare addresses */
     cp_captures_let_go();
@@ -323,3 +341,5 @@ cp_status cp_pool_offload(cp_pool *pool, const uint64_t *addresses, size_t count
 cp_status cp_pool_restore(cp_pool *pool, const uint64_t *addresses, size_t count) {
     return run_locked(pool, &(task){RESTORE, .addresses = addresses, .count = count});
 }
+
+cp_status cp_pool_make_headroom(cp_pool *pool) { return run_locked(pool, &(task){.kind = MAKE_HEADROOM}); }

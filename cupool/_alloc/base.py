@@ -247,7 +247,7 @@ class Allocator(_CoreAllocator, Pool):
         lib.cp_pool_survey(pool, survey)
         most = MAX_BYTES >> 8 if counters.backend == lib.CP_MANAGED else survey.device_total_bytes or MAX_BYTES
         limit = self._limits.get(device, counters.limit)
-        if attempt or size > min(most, limit or most):
+        if attempt or size > min(most, limit or most) + self._options.overflow:
             return self._last_resort(size, device, attempt, reason)
         self._make_room(device)
         return False

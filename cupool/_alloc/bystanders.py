@@ -9,6 +9,7 @@ import dis
 import gc
 import sys
 import threading
+from collections import Counter
 from types import FrameType
 
 from cupool._native import lib
@@ -76,6 +77,8 @@ def _is_parked(frame: FrameType) -> bool:
 
 
 def _threads_that_used_cupy() -> int:
-    """CuPy makes one of these objects in each thread that asks for its current stream."""
-    state = getattr(sys.modules.get("cupy_backends.cuda.stream"), "_ThreadLocal", None)
-    return sum(type(each) is state for each in gc.get_objects())
+    """CuPy makes one object of these types in each thread that asks for its current stream, or queues work on it."""
+    modules = (sys.modules.get(name) for name in ("cupy.cuda.stream", "cupy_backends.cuda.stream"))
+    kinds = [id(module._ThreadLocal) for module in modules if module and hasattr(module, "_ThreadLocal")]
+    counts = Counter(id(type(each)) for each in gc.get_objects())
+    return max((counts[kind] for kind in kinds), default=0)

@@ -258,6 +258,8 @@ class MemoryPool(Allocator, _DeviceMethods):
             if compacted:
                 return False
         if attempt >= 0 and self._options.overflow:
+            if attempt:
+                relocation.make_headroom(self.device(device))
             return True
         if attempt < 0:
             refusal = f"The request could not overflow to the host: {reason}."

@@ -10,6 +10,7 @@ from cupool._native import check, ffi, lib
 from cupool._util.sizes import format_bytes
 
 _EVERYTHING = 2**64 - 1
+_HEADROOM = 0  # in place of the bytes wanted
 _PAGE = 2 * 2**20
 
 
@@ -22,27 +23,37 @@ def compact(pool: Pool, wanted: int = _EVERYTHING) -> int:
 
 def compact_for(pool: Pool, size: int, everything: bool) -> tuple[bool, str]:
     """Compact, if that helps a request that has failed. Returns whether any memory was gained, or else why not."""
-    allocator, device = pool._where()
-    survey, mode = pool._survey(), allocator._options.compact
-    lacking = max(size - survey.available_bytes, 1)
-    if not survey.compactable_bytes or (survey.compactable_bytes < lacking and not allocator._options.overflow):
+    gain = lib.cp_pool_compactable(pool._handle())
+    lacking = max(size - pool._survey().available_bytes, 1)
+    if not gain or (gain < lacking and not pool._where()[0]._options.overflow):
         return False, ""
-    wanted = _EVERYTHING if everything else -(-lacking // _PAGE) * _PAGE
-    if lib.cp_capture_is_open():
-        refusal = "a stream is capturing"
-    elif mode == "never":
-        refusal = 'the option is compact="never"'
-    elif mode == "always":
-        refusal = _refusal(lib.cp_pool_compact(pool._handle(), wanted, ffi.new("uint64_t *")))
-    else:
-        refusal = _compact_if_alone(allocator, device, wanted)
-    if pool._survey().compactable_bytes < survey.compactable_bytes:
+    refusal = _relocate_unasked(pool, _EVERYTHING if everything else -(-lacking // _PAGE) * _PAGE)
+    if lib.cp_pool_compactable(pool._handle()) < gain:
         return True, ""
-    gain = format_bytes(survey.compactable_bytes)
-    return False, f"Compaction would have freed {gain}, which is enough, but {refusal or 'it found no room to copy'}."
+    refusal = refusal or "it found no room to copy"
+    return False, f"Compaction would have freed {format_bytes(gain)}, which is enough, but {refusal}."
 
 
-def _compact_if_alone(allocator: Allocator, device: int, wanted: int) -> str:
+def make_headroom(pool: Pool) -> None:
+    """Before an overflow, offload a little if the device has no room left for kernels, and that is allowed."""
+    _relocate_unasked(pool, _HEADROOM)
+
+
+def _relocate_unasked(pool: Pool, wanted: int) -> str:
+    """Returns why that was not allowed, or ""."""
+    allocator, device = pool._where()
+    if lib.cp_capture_is_open():
+        return "a stream is capturing"
+    if allocator._options.compact == "never":
+        return 'the option is compact="never"'
+    if allocator._options.compact == "auto":
+        return _relocate_if_alone(allocator, device, wanted)
+    if wanted == _HEADROOM:
+        return _refusal(lib.cp_pool_make_headroom(pool._handle()))
+    return _refusal(lib.cp_pool_compact(pool._handle(), wanted, ffi.new("uint64_t *")))
+
+
+def _relocate_if_alone(allocator: Allocator, device: int, wanted: int) -> str:
     """The failed request has waited for the GPU already, so no host callback is left that could need the GIL."""
     for _ in range(3):  # an idle thread may wake for a moment between the look and the compaction
         threads = bystanders.positions()
@@ -52,17 +63,17 @@ def _compact_if_alone(allocator: Allocator, device: int, wanted: int) -> str:
                 f"{obstacle} might use the GPU meanwhile. Call pool.compact() at a quiet moment, or vouch for that "
                 'with compact="always"'
             )
-        status = allocator._compact_with_gil(device, wanted, threads)
+        status = allocator._relocate_with_gil(device, wanted, threads)
         if status is not None:
             return _refusal(status)
     return "other threads kept running"
 
 
 def _refusal(status: int) -> str:
-    """Too little room is one more reason for the request's own error. Any other failure is news."""
+    """Too little room, or no host chunks, is one more reason for the request's own error. Any other failure is news."""
     if status == lib.CP_CAPTURING:
         return "a stream is capturing"
-    if status != lib.CP_NO_MEMORY:
+    if status not in (lib.CP_NO_MEMORY, lib.CP_UNSUPPORTED):
         check(status)
     return ""
 

@@ -200,7 +200,7 @@ def totals(pool: "DevicePool") -> Snapshot:
         available_bytes=survey.available_bytes,
         blocks=(),
         host_bytes=counters.host_bytes,
-        compactable_bytes=survey.compactable_bytes,
+        compactable_bytes=lib.cp_pool_compactable(pool._handle()),
     )
 
 

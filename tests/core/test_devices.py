@@ -1,12 +1,14 @@
 """Several devices, and the choice of backend."""
 
+import ctypes
+import random
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from blocks import M, Read, allocate, calls, contents, cycle
+from blocks import M, OutOfMemoryError, Read, allocate, calls, contents, cycle, stream
 from support import run_python
 
 import cupool
@@ -248,3 +250,145 @@ def test_what_a_reset_leaves_of_a_pool_is_returned(backend, ending):
         """,
         args=[backend, ending],
     )
+
+
+def test_a_wait_passes_over_a_gpu_that_another_thread_drives(cupy, sim, make_pool):
+    pool = make_pool()
+
+    def other_rank():
+        with cupy.cuda.Device(1):
+            block = allocate(pool, 8 * M, value=5)
+            return block, Read(block)
+
+    with ThreadPoolExecutor(1) as thread:
+        block, read = thread.submit(other_rank).result()
+    cycle(pool, 8 * M)
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0 and read.values() != {5} and block  # its work, a collective perhaps, is still queued
+
+
+def test_a_wait_covers_such_a_gpu_once_it_has_used_a_block(cupy, sim, make_pool):
+    pool = make_pool()
+    blocks = [allocate(pool, 8 * M, value=5)]
+    sim.drain()
+
+    def other_rank():
+        with cupy.cuda.Device(1):
+            pool.malloc(512)
+            read = Read(blocks[0])
+            blocks.clear()
+            return read
+
+    with ThreadPoolExecutor(1) as thread:
+        read = thread.submit(other_rank).result()
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0 and read.values() == {5}
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_thread_that_had_no_context_keeps_the_primary_one(cupy, make_pool, cached):
+    pool = make_pool()
+    cycle(pool, 8 * M if cached else 512)
+
+    def allocate_and_look(part):
+        part.malloc(8 * M)
+        return cupy.cuda.driver.ctxGetCurrent()
+
+    for part, context in (pool, cupy.cuda.driver.ctxGetCurrent()), (pool.device(1), 0):
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(allocate_and_look, part).result() == context
+
+
+@pytest.mark.parametrize("then", ["trim", "reuse"])
+def test_work_in_a_context_that_is_not_primary_is_waited_for(cupy, sim, then):
+    pool, driver, context = cupool.MemoryPool("vmm", limit=8 * M), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    cycle(pool, 8 * M)
+    sim.drain()
+    assert driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
+    read = Read(allocate(pool, 8 * M, value=5))
+    assert driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())) == 0
+    if then == "trim":
+        pool.free_all_blocks()
+    else:
+        with stream():
+            assert contents(allocate(pool, 8 * M, value=6)) == {6}
+    sim.drain()
+    assert read.values() == {5} and driver.cuCtxDestroy_v2(context) == 0
+    cycle(pool, 8 * M)
+    pool.free_all_blocks()
+
+
+def test_a_driver_that_is_not_ready_is_waited_for(sim):
+    sim.configure(not_ready=True)
+    pool = cupool.MemoryPool()
+    blocks = [allocate(pool, 64 * M, value=value) for value in range(6)]
+    del blocks[::2]
+    blocks.append(allocate(pool, 192 * M, value=9))
+    assert [contents(block) for block in blocks] == [{1}, {3}, {5}, {9}] and pool.backend == "vmm"
+
+
+@pytest.mark.parametrize("call", ["cuMemMap", "cuMemSetAccess"])
+def test_a_driver_that_is_never_ready_is_out_of_memory(sim, call):
+    pool = cupool.MemoryPool()
+    kept = allocate(pool, 8 * M, value=2)
+    sim.fail(call, forever=True, error=600)
+    with pytest.raises(OutOfMemoryError):
+        pool.malloc(8 * M)
+    assert contents(kept) == {2} and sim.held_bytes() == 8 * M
+
+
+def test_a_pair_that_cannot_be_peers_costs_only_those_two_the_vmm_backend(sim):
+    sim.configure(not_peers=[(2, 3)])
+    pool = cupool.MemoryPool()
+    assert [pool.device(id).backend for id in range(4)] == ["vmm", "vmm", "malloc", "malloc"]
+
+
+def test_a_ninth_peer_is_reported_and_not_asked_for_again():
+    result = run_python(
+        """
+        import cupool, cupool.sim as sim, cupy
+        sim.enable(devices=10)
+        cupy.cuda.Device(9).use()
+        cupy.cuda.runtime.free(0)
+        cupy.cuda.Device(0).use()
+        pool = cupool.MemoryPool()
+        blocks = [pool.malloc(2**21)]
+        sim.reset()
+        blocks.append(pool.malloc(2**21))
+        print(sim.calls()["cuMemSetAccess"])
+        """
+    )
+    assert result.stdout == "1\n" and result.stderr.count("would not let devices [8] use the memory of gpu0") == 1
+
+
+def test_addresses_are_reserved_in_proportion_to_need(sim):
+    pools = [cupool.MemoryPool() for _ in range(200)]
+    blocks = [pool.malloc(100) for pool in pools]
+    assert sim.reserved_address_bytes() <= len(blocks) * 128 * M
+
+
+def test_a_job_runs_where_addresses_are_scarce(sim):
+    sim.configure(capacity="1GiB", address_space="1536MiB", data=False)
+    pool, draw, blocks = cupool.MemoryPool(), random.Random(0), [None] * 4
+    for _ in range(300):
+        index = draw.randrange(4)
+        blocks[index] = None
+        blocks[index] = pool.malloc(draw.randrange(1, 200) * M)
+    assert pool.backend == "vmm"
+
+
+def test_most_of_rlimit_as_is_left_to_the_program():
+    result = run_python(
+        """
+        import resource, cupool, cupool.sim as sim, cupy
+        sim.enable(data=False)
+        pool = cupool.MemoryPool()
+        pool.malloc(0)
+        with open("/proc/self/statm") as file:
+            used = int(file.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**33, resource.RLIM_INFINITY))
+        pool.malloc(2**28)
+        print(sim.reserved_address_bytes() <= 2**30 + 2**21)
+        """
+    )
+    assert result.stdout == "True\n"

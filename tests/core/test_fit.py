@@ -96,16 +96,17 @@ def test_with_endless_slack_chunks_move_only_when_memory_runs_out(sim, vmm):
     assert sim.live_objects()["mappings"] > sim.live_objects()["handles"] and pool.used_bytes() == 704 * M
 
 
-def test_old_mappings_are_cleared_once_they_pile_up(sim, vmm):
+def test_old_mappings_are_cleared_a_few_at_a_time(sim, vmm):
     sim.configure(data=False)
-    pool = vmm(256 * M)
-    draw, blocks, most = random.Random(1), [None] * 4, 0
-    for _ in range(6000):
-        index = draw.randrange(4)
-        blocks[index] = None
-        blocks[index] = pool.malloc(draw.randrange(2, 56) * M)
+    pool, most, kept = vmm(256 * M), 0, []
+    for _ in range(120):  # the survivor splits the range, so each round moves half the device
+        before = sim.calls()
+        kept = [pool.malloc(size * M) for size in (120, 2, 120)][1]
+        pool.malloc(240 * M)
         most = max(most, sim.live_objects()["mappings"])
-    assert most < 4500
+        made = sim.calls() - before
+        assert made["cuMemUnmap"] <= 16 + 2 * made["cuMemMap"] and kept
+    assert most < 5000 and calls("cuMemUnmap") > 1000
 
 
 def test_a_small_address_range_is_used_again(sim, vmm):

@@ -1,10 +1,13 @@
 """A captured graph holds raw addresses, which must stay mapped and unshared for as long as it lives."""
 
+import ctypes
 import gc
 import threading
 
 import pytest
 from blocks import K, M, OutOfMemoryError, Read, allocate, contents, cycle, disjoint, settle, stream, write
+
+import cupool
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 any_mode = pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL, RELAXED])
@@ -282,3 +285,64 @@ def test_a_dropped_capture_ends_though_the_collector_frees_blocks_at_any_moment(
         gc.collect()
         pool.free_all_blocks()
         assert pool.total_bytes() == 0
+
+
+def capture_with_scratch(pool, capturing, value, size=200 * M):
+    with capturing:
+        capturing.begin_capture()
+        read = Read(allocate(pool, size, value=value))
+        return capturing.end_capture(), read
+
+
+def test_graphs_that_never_run_at_once_can_share_scratch(sim, make_pool):
+    pool, streams, scratch = make_pool("8GiB"), [stream(), stream()], cupool.SharedScratch()
+    with scratch:
+        graphs = [capture_with_scratch(pool, streams[value % 2], value) for value in range(1, 41)]
+    with scratch:
+        graphs.append(capture_with_scratch(pool, streams[0], 41))
+    assert pool.total_bytes() == 200 * M
+    outside = capture_with_scratch(pool, streams[0], 50)
+    with cupool.SharedScratch():
+        another = capture_with_scratch(pool, streams[0], 51)
+    assert pool.total_bytes() == 600 * M
+    for value, (graph, read) in enumerate(graphs, 1):
+        graph.launch(streams[0])
+        streams[0].synchronize()
+        assert read.values() == {value}
+
+    del graphs[1:], graph, outside, another
+    settle()
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 200 * M  # the first graph still needs it
+    graphs.clear()
+    settle()
+    pool.free_all_blocks()
+    assert pool.total_bytes() == 0
+
+
+def test_branches_of_a_capture_that_shares_scratch_still_share_nothing(make_pool):
+    pool, main, branch = make_pool(), stream(), stream()
+    with cupool.SharedScratch():
+        main.begin_capture()
+        branch.wait_event(main.record())
+        assert cycle(pool, 8 * M, main) != cycle(pool, 8 * M, branch)
+        main.wait_event(branch.record())
+        main.end_capture().launch(main)
+
+
+def test_a_capture_that_another_library_announced_keeps_cupys_old_pool_from_trimming(cupy, sim):
+    cupy.empty(M)
+    older = cupy.empty(M)
+    old_pool, pool = cupy.get_default_memory_pool(), cupool.install()
+    del older
+    runtime, library = cupy.cuda.runtime, ctypes.CDLL(cupool.library_path())
+    handle = runtime.streamCreateWithFlags(1)
+    assert library.cupool_begin_capture(0, ctypes.c_void_p(handle)) == 0
+    runtime.streamBeginCapture(handle, GLOBAL)
+    pool.free_all_blocks()
+    runtime.graphDestroy(runtime.streamEndCapture(handle))
+    library.cupool_end_capture(ctypes.c_void_p(handle))
+    runtime.streamDestroy(handle)
+    assert old_pool.total_bytes() > 0
+    pool.free_all_blocks()
+    assert old_pool.total_bytes() == 0

@@ -159,3 +159,43 @@ def test_an_array_of_dates_can_be_recorded(sim):
     pool.record_stream(dates, stream())
     with pytest.raises(TypeError, match="expected a CuPy array"):
         cupool.MemoryPool().record_stream(dates, stream())
+
+
+def test_large_uploads_with_work_queued_pin_once_and_never_wait(cupy, sim):
+    sim.configure(data=False)
+    cupool.install()
+    source, busy = np.broadcast_to(np.uint8(1), 600 * M), cupy.empty(K, "uint8")
+    sim.reset()
+    for _ in range(5):
+        cupy.asarray(source)
+        sim.drain()
+        busy.data.memset_async(0, K)
+    assert (calls("cuMemHostAlloc"), calls("cuMemFreeHost"), sim.waits()) == (1, 0, 0)
+    sim.drain()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    assert cupy.get_default_pinned_memory_pool().total_bytes() == 0
+
+
+def test_a_staging_buffer_is_not_reused_before_its_copy_has_run(cupy, sim):
+    cupool.install()
+    arrays = [cupy.asarray(np.full(M, value, "uint8")) for value in range(5)]
+    assert [set(array.get()) for array in arrays] == [{value} for value in range(5)]
+
+
+def test_pinned_memory_that_waits_for_a_stream_is_bounded_without_a_wait_for_the_device(cupy, sim, pinned):
+    target = cupy.empty(K, "uint8")
+    for _ in range(10):
+        target.data.memset_async(0, K)
+        pinned.malloc(600 * M)
+    assert (calls("cuMemHostAlloc"), calls("cuMemFreeHost", "cuCtxSynchronize")) == (2, 0)
+
+
+def test_pinned_memory_comes_and_goes_beside_a_capture_that_nobody_announced(cupy, sim, pinned):
+    runtime = cupy.cuda.runtime
+    handle = runtime.streamCreateWithFlags(1)
+    runtime.streamBeginCapture(handle, runtime.streamCaptureModeGlobal)
+    for size in (600, 600, 3, 550):
+        pinned.malloc(size * M)
+    runtime.graphDestroy(runtime.streamEndCapture(handle))
+    runtime.streamDestroy(handle)
+    assert pinned.total_bytes() == 600 * M

@@ -6,7 +6,7 @@ import warnings
 import pytest
 from blocks import MEMORY_CALLS, G, K, M, Read, allocate, calls, contents, cycle, free_on, settle, stream, write
 
-EVENT_CALLS = ("cuEventCreate", "cuEventRecord", "cuEventQuery", "cuStreamWaitEvent")
+EVENT_CALLS = ("cuEventCreate", "cuCtxRecordEvent", "cuEventRecord", "cuEventQuery", "cuStreamWaitEvent")
 
 
 def external(cupy, handle):
@@ -284,3 +284,66 @@ def test_an_event_or_a_pointer_is_no_stream(cupy, make_pool):
             pool.record_stream(block, mistake)
         with pytest.raises(TypeError, match="a stream must be"):
             pool.free_all_blocks(mistake)
+
+
+@pytest.mark.parametrize("driver_version", [13000, 12020])
+@pytest.mark.parametrize("capacity", [G, 8 * M])
+def test_a_range_passes_on_only_after_the_work_of_streams_that_the_pool_never_saw(
+    sim, make_pool, driver_version, capacity
+):
+    sim.configure(driver_version=driver_version)
+    pool, reads = make_pool(capacity), []
+    for value in (1, 2, 3):
+        upload, compute = stream(), stream()
+        blocks = [allocate(pool, 8 * M, upload, value=value)]
+        compute.wait_event(upload.record())
+        reads.append(Read(blocks[0], compute))
+        free_on(upload, blocks)
+        upload.synchronize()
+    sim.drain()
+    assert [read.values() for read in reads] == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("size", [2 * M, 100 * M])
+@pytest.mark.parametrize("host_keeps_step", [True, False])
+def test_double_buffering_holds_a_few_batches_whichever_stream_lags(cupy, sim, make_pool, size, host_keeps_step):
+    pool, upload, previous, reads = make_pool(), stream(), None, []
+    for value in range(1, 40):
+        batch = allocate(pool, size, upload, value=value)
+        cupy.cuda.Stream.null.wait_event(upload.record())
+        reads.append(Read(batch))
+        done = cupy.cuda.Stream.null.record()
+        if previous and host_keeps_step:
+            previous[1].synchronize()
+        previous = batch, done
+    assert pool.stats().peak_held_bytes <= 4 * size and pool.stats().waits == 0
+    sim.drain(upload)
+    sim.drain()
+    assert [read.values() for read in reads] == [{value} for value in range(1, 40)]
+
+
+@pytest.mark.parametrize("driver_version", [13000, 12020])
+def test_memory_that_waits_for_busy_streams_is_bounded(sim, make_pool, driver_version):
+    sim.configure(driver_version=driver_version)
+    pool, reads = make_pool(), []
+    streams = [stream() for _ in range(30)]
+    for value, each in enumerate(streams, 1):
+        with each:
+            reads.append(Read(allocate(pool, 64 * M, value=value)))
+    assert pool.stats().peak_held_bytes <= 320 * M and (pool.stats().waits == 0) == (driver_version >= 12050)
+    for each in reversed(streams):
+        sim.drain(each)
+    assert [read.values() for read in reads] == [{value} for value in range(1, 31)]
+
+
+def test_a_miss_makes_as_many_calls_among_many_busy_streams_as_among_few(sim, make_pool):
+    def calls_of_a_miss(count):
+        pool, streams = make_pool(), [stream() for _ in range(count)]
+        blocks = [[allocate(pool, K, each)] for each in streams]
+        for each, block in zip(streams, blocks, strict=True):
+            free_on(each, block)
+        before = sim.calls().total()
+        pool.malloc(4 * M)
+        return sim.calls().total() - before
+
+    assert calls_of_a_miss(50) == calls_of_a_miss(5)

@@ -46,7 +46,10 @@ LAYOUTS = {
 
 def test_the_cores_declarations_match_cuda_h(csrc):
     header = next(path for folder in nvidia.__path__ for path in Path(folder).glob("*/include/cuda.h"))
-    theirs, ours = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.DOTALL), (csrc / "platform/driver.h").read_text()
+    theirs, ours = (
+        re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.DOTALL),
+        (csrc / "platform/driver.h").read_text(),
+    )
     assert set(re.findall(r"^ +(CU_\w+) =", ours, re.MULTILINE)) == set(CONSTANTS)
     source = f'#include "{header}"\n#include "{csrc}/platform/driver.h"\n'
     source += "".join(f'_Static_assert((int){a} == (int){b}, "{a}");\n' for a, b in (CONSTANTS | LAYOUTS).items())

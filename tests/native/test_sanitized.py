@@ -36,7 +36,9 @@ def test_every_driver_call_and_host_allocation_can_fail(asan, csrc):
     with ThreadPoolExecutor(2) as workers:
         outputs = workers.map(lambda backend: asan.run("faults", backend), [*BACKENDS.values(), "relocation"])
     failed = {line for output in outputs for line in output.splitlines()}
-    table = {f"cu{name}" for name in re.findall(r"^ +X\((\w+),", (csrc / "platform/driver.h").read_text(), re.MULTILINE)}
+    table = {
+        f"cu{name}" for name in re.findall(r"^ +X\((\w+),", (csrc / "platform/driver.h").read_text(), re.MULTILINE)
+    }
     # Two are made only once another call has failed, so they fail in the runs where all calls do. The third is for
     # a thread with no context.
     assert table - failed == {"cuGetErrorName", "cuUserObjectRelease", "cuCtxSetCurrent"}

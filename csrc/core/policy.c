@@ -96,7 +96,7 @@ bool cp_policy_should_share(const cp_policy *policy, uint64_t held) {
 /* One small block can pin a whole chunk. So a smaller zone takes a large chunk only when growing has cost a good part
  * of that. */
 uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held) {
-    double over = (double)held - allowance(policy) - 2 * (double)policy->page;
+    double over = (double)held - allowance(policy) - (double)policy->page;
     return zone == CP_LARGE ? cp_policy_standard_chunk(policy) : over > 0 ? (uint64_t)(4 * over) : 0;
 }
 

@@ -98,14 +98,15 @@ def test_with_endless_slack_chunks_move_only_when_memory_runs_out(sim, vmm):
 
 def test_old_mappings_are_cleared_a_few_at_a_time(sim, vmm):
     sim.configure(data=False)
-    pool, most, kept = vmm(256 * M), 0, []
-    for _ in range(120):  # the survivor splits the range, so each round moves half the device
+    pool, draw, most = vmm(256 * M), random.Random(1), 0
+    for _ in range(120):  # scattered survivors, so that each round moves half the device
+        kept = draw.sample([pool.malloc(2 * M) for _ in range(120)], 60)
         before = sim.calls()
-        kept = [pool.malloc(size * M) for size in (120, 2, 120)][1]
-        pool.malloc(240 * M)
-        most = max(most, sim.live_objects()["mappings"])
+        pool.malloc(130 * M)
         made = sim.calls() - before
-        assert made["cuMemUnmap"] <= 16 + 2 * made["cuMemMap"] and kept
+        assert made["cuMemUnmap"] <= 4 + 2 * made["cuMemMap"]
+        most = max(most, sim.live_objects()["mappings"])
+        kept.clear()
     assert most < 5000 and calls("cuMemUnmap") > 1000
 
 

@@ -3,7 +3,7 @@
 python bench/speed.py [--rounds 15] [--pairs 50000] [--simulate] [--json]
 
 Every round times every case on both pools, so that a change in the machine's speed reaches all alike. The best round
-counts. Times are CPU times, and include the Python loop.
+counts. Times are CPU times, and include the loop. That is in C, but where blocks are replaced or streams switched.
 """
 
 import argparse
@@ -28,10 +28,11 @@ WARM_UPS = 3
 
 
 def one_size(cuda, pairs, stream=None):
+    sizes = [SIZE] * pairs
+
     def loop(alloc=cuda.alloc):
         with stream or cuda.Stream.null:
-            for _ in range(pairs):
-                alloc(SIZE)
+            all(map(alloc, sizes))
 
     return loop
 
@@ -48,6 +49,7 @@ def mixed_sizes(cuda, pairs, blocks, temporary=False):
 
     live = [cuda.alloc(size()) for _ in range(blocks)]
     steps = [(draw.randrange(blocks), size()) for _ in range(pairs)]
+    sizes = [size for _, size in steps]
 
     def loop(alloc=cuda.alloc):
         for block, size in steps:
@@ -55,8 +57,7 @@ def mixed_sizes(cuda, pairs, blocks, temporary=False):
             live[block] = alloc(size)
 
     def temporaries(alloc=cuda.alloc, kept=live):
-        for _, size in steps:
-            alloc(size)
+        all(map(alloc, sizes))
 
     loop()
     return temporaries if temporary else loop

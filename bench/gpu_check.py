@@ -33,7 +33,7 @@ TOOLKITS = {12: "12.*", 13: "13.0.3"}  # the one that this PyTorch asks for
 # As sitecustomize, this also reaches the processes that tests start.
 START_SIMULATOR = """
 import sys
-sys.modules["torch"] = None  # it cannot run on the simulator
+sys.modules["torch"] = sys.modules["rmm"] = None  # their GPU tests cannot run on the simulator
 from cupool.cli._doctor.worker import start_simulator
 start_simulator()
 """

@@ -43,6 +43,18 @@ def test_results_equal_numpys(name):
     assert_allclose(actual, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("values", "order"), [([1, np.nan, 3, 1], [2, 0, 3, 1]), ([0, -(2**63), 5, 0], [2, 0, 3, 1])], ids=["float", "int"]
+)
+def test_descending_sorts_are_stable_and_put_nan_last(values, order):
+    """CuPy asks for these from 14.3."""
+    x, indices = cupy.asarray(values), cupy.empty(4, "i8")
+    cupy.cuda.thrust.argsort(x.dtype, indices.data.ptr, x.data.ptr, 0, x.shape, True)
+    cupy.cuda.thrust.sort(x.dtype, x.data.ptr, 0, x.shape, True)
+    assert indices.tolist() == order
+    assert_array_equal(x.get(), np.array(values)[order])
+
+
 def test_blas_with_scalars_on_the_host_and_on_the_device():
     a, x, y = numbers(4, 3), numbers(3), numbers(4)
     blas, put = cupy.cublas, cupy.asarray

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -331,6 +332,22 @@ def test_a_program_that_catches_the_error_fits_if_it_goes_on(dry, setup, sizes, 
     assert reason in found["reason"]
 
 
+def test_overflow_lets_a_job_fit_and_the_host_bytes_are_shown(run):
+    code = """
+        import cupy
+        size = cupy.asarray([700 << 20])
+        x = cupy.ones(int(size[0]), "b")
+        y = x + 1
+        z = cupy.empty(int(size[0]) // 7, "b")
+    """
+    options = ["--overflow", "1GiB", "--compact", "never", "--move-budget", "0.5"]
+    summary = run(code, *DRY, *options, "job.py").stderr
+    host, unit = re.search(r"peak in host memory ([\d.]+) (\w+)", summary).groups()
+    assert (1500 - 1024 <= float(host) <= 1024, unit) == (True, "MiB")
+    assert "verdict for 1.00 GiB: fits" in summary
+    assert f"with up to {host} MiB of its arrays in host memory" in summary
+
+
 def test_memory_from_another_allocator_is_shown_and_can_run_out(run):
     code = "import cupy\ncupy.cuda.set_allocator(None)\nx = cupy.empty(600 << 20, 'b')\ny = x + 1"
     summary = run(code, *DRY, "job.py").stderr
@@ -403,6 +420,7 @@ def test_several_devices(dry):
         (["python3", "job.py"], "leave out python3"),
         (["--limit", "lots", "job.py"], "such as '512MiB'"),
         (["--simulate", "16", "job.py"], "give a unit"),
+        (["--overflow", "1GiB", "--backend", "malloc", "job.py"], "needs the vmm backend"),
         (["--compute", "job.py"], "needs --simulate"),
         (["--libraries", "jax", "job.py"], "cupy, torch, numba"),
         (["--trace", "old.csv", "job.py"], "--force"),

@@ -98,7 +98,9 @@ class DryRun:
         if self._work_at_failure is not None and self._work() != self._work_at_failure:
             self._note("recovered")
         # These peaks include what the program allocated past cupool.
-        self._note("simulated", *(sim.peak_bytes(device) for device in range(self._settings.devices)))
+        devices = range(self._settings.devices)
+        self._note("simulated", *(sim.peak_bytes(device) for device in devices))
+        self._note("pools", *(sum(each.peak_held_bytes for each in _pool_stats(device)) for device in devices))
         if self._settings.compute:
             for violation in sim.violations():
                 self._note("violation", violation)

@@ -13,7 +13,7 @@ from cupool._util.sites import site_lines, split_site
 from cupool._util.sizes import exact_bytes, format_bytes
 from cupool._util.text import printable
 from cupool.cli._run import _outputs, _verdict
-from cupool.cli._run._outcome import Outcome, Usage, work_out
+from cupool.cli._run._outcome import Callers, Outcome, Usage, work_out
 from cupool.cli._run._settings import Settings
 from cupool.cli._run._verdict import Estimate
 from cupool.trace import MAX_ROWS
@@ -100,10 +100,11 @@ def _lines(outcome: Outcome, estimate: Estimate | None, settings: Settings) -> l
             "  --compute runs the kernels on the CPU and follows the true path; it may need a smaller input.",
         ]
     peak = "estimated peak" if estimate else "peak"
-    lines += _usage_lines("cupool: first process:" if outcome.children else "cupool:", peak, outcome.main, rows=10)
+    label = "cupool: first process:" if outcome.children else "cupool:"
+    lines += _usage_lines(label, peak, outcome.main, outcome.callers[outcome.main.pid], rows=10)
     children = sorted(outcome.children, key=lambda child: -child.peak_live_bytes)
     for child in children[:_CHILDREN_SHOWN]:
-        lines += _usage_lines(f"cupool: child process {child.pid}:", peak, child, rows=3)
+        lines += _usage_lines(f"cupool: child process {child.pid}:", peak, child, outcome.callers[child.pid], rows=3)
     if len(children) > _CHILDREN_SHOWN:
         lines.append(f"cupool: and {len(children) - _CHILDREN_SHOWN} more with less; --json lists all")
     if estimate:
@@ -134,7 +135,7 @@ def _peak_lines(label: str, peak: str, usage: Usage) -> list[str]:
     return [f"{total}, with other allocators", f"  Through cupool: {figures}"]
 
 
-def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
+def _usage_lines(label: str, peak: str, usage: Usage, callers: Callers, rows: int) -> list[str]:
     lines = _peak_lines(label, peak, usage)
     if usage.estimated_scratch_bytes:
         scratch = format_bytes(usage.estimated_scratch_bytes)
@@ -146,7 +147,7 @@ def _usage_lines(label: str, peak: str, usage: Usage, rows: int) -> list[str]:
         ]
     if usage.sites_at_peak:
         lines.append("  The lines that held most at the peak:")
-        lines += site_lines(usage.sites_at_peak, usage.peak_live_bytes, rows, _source)
+        lines += site_lines(usage.sites_at_peak, usage.peak_live_bytes, rows, _source, callers=callers)
     if usage.other_allocator and not usage.other_bytes:
         lines.append("  The program set an allocator of its own. What that allocated past cupool is not counted here.")
     if usage.trace:

@@ -1,15 +1,19 @@
 """What the processes of a run have left in its ledger."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from cupool._util.sites import UNKNOWN_SITE, SiteUse
 from cupool.cli._run import _ledger
 from cupool.cli._run._settings import Settings
+from cupool.sim._scratch import is_estimate
 from cupool.trace import DeviceUse
 
-_NOTES = ("read", "unserved", "early", "refused", "recovered", "exhausted", "simulated", "violation")
+_NOTES = ("read", "unserved", "early", "refused", "recovered", "exhausted", "simulated", "pools", "violation")
+
+Callers = dict[str, Counter[tuple[str, ...]]]
+"""For each call site, its bytes at the peak by the lines that called it, the innermost first."""
 
 
 @dataclass
@@ -61,23 +65,35 @@ class Outcome:
     children: list[Usage]
     notes: list[Note]
     """In the order in which they were written."""
+    callers: dict[int, Callers]
+    """By process."""
 
     def peaks_by_device(self, usage: Usage) -> Counter[int]:
         """The most that a process had on each simulated device, through any allocator."""
-        peaks = Counter({use.device: use.peak_held_bytes or 0 for use in usage.devices})
-        for note in self.notes:
-            if note.pid == usage.pid and note.kind == "simulated":
-                peaks |= Counter(dict(enumerate(map(int, note.details))))
-        return peaks
+        return self.cupool_peaks_by_device(usage) | self._by_device(usage, "simulated")
+
+    def cupool_peaks_by_device(self, usage: Usage) -> Counter[int]:
+        """The recorder misses what is held only within a request, and a pool forgets what precedes `reset_peak`."""
+        recorded = Counter({use.device: use.peak_held_bytes or 0 for use in usage.devices})
+        return recorded | self._by_device(usage, "pools")
+
+    def _by_device(self, usage: Usage, kind: str) -> Counter[int]:
+        details = next((note.details for note in self.notes if (note.pid, note.kind) == (usage.pid, kind)), [])
+        return Counter(dict(enumerate(map(int, details))))
 
 
 def work_out(settings: Settings) -> Outcome:
     processes = {settings.pid: Usage(settings.pid)}
     notes = []
     used = set()
+    callers: dict[int, Callers] = defaultdict(lambda: defaultdict(Counter))
     for pid, kind, fields in _ledger.read(settings.ledger):
         if kind in _NOTES:
             notes.append(Note(pid, kind, int(fields[0]), fields[1:]))
+        elif kind == "callers":
+            size, site, *outer = fields
+            # Estimated scratch has a frame of its own, which repeats the line that called the library.
+            callers[pid][site][tuple(outer[1:] if is_estimate(site) else outer)] += int(size)
         else:
             _enter(processes.setdefault(pid, Usage(pid)), kind, fields)
         if kind in ("used", "other", "refused") or (kind == "simulated" and any(map(int, fields[1:]))):
@@ -85,11 +101,12 @@ def work_out(settings: Settings) -> Outcome:
     main, *children = processes.values()
     # A helper process that never imported a GPU library may fail without it mattering.
     notes = [note for note in notes if note.pid in processes]
-    outcome = Outcome(main, [child for child in children if child.pid in used], notes)
+    outcome = Outcome(main, [child for child in children if child.pid in used], notes, callers)
     for usage in processes.values():
         usage.sites_at_peak.sort(key=lambda use: -use.bytes)
         if settings.simulate is not None:
-            _enter_simulated(usage, outcome.peaks_by_device(usage))
+            usage.other_bytes = (outcome.peaks_by_device(usage) - outcome.cupool_peaks_by_device(usage)).total()
+            usage.estimated_scratch_bytes = sum(use.bytes for use in usage.sites_at_peak if is_estimate(use.site))
     return outcome
 
 
@@ -109,10 +126,3 @@ def _enter(usage: Usage, kind: str, fields: list[str]) -> None:
         usage.first_failure = Failure(int(fields[0]), int(fields[1]), fields[2] or UNKNOWN_SITE)
     elif kind == "site":
         usage.sites_at_peak.append(SiteUse(fields[2] or UNKNOWN_SITE, int(fields[0]), int(fields[1])))
-
-
-def _enter_simulated(usage: Usage, peaks: Counter[int]) -> None:
-    from cupool.sim._scratch import is_estimate
-
-    usage.other_bytes = peaks.total() - sum(use.peak_held_bytes or 0 for use in usage.devices)
-    usage.estimated_scratch_bytes = sum(use.bytes for use in usage.sites_at_peak if is_estimate(use.site))

@@ -11,7 +11,7 @@ _VARIABLE = "CUPOOL_RUN"
 @dataclasses.dataclass
 class Settings:
     pool: dict[str, Any]
-    """The first arguments of `install`, in its order."""
+    """Arguments of `install`, in its order."""
     libraries: list[str]
     title: str
     folder: str

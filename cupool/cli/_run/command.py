@@ -4,10 +4,11 @@ import os
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
-from cupool._alloc.options import BACKENDS, DEFAULT_SLACK, device_options
+from cupool._alloc.options import BACKENDS, COMPACT_MODES, DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, device_options
 from cupool._util.sizes import parse_bytes
 from cupool._util.text import printable
 from cupool.cli import _output
@@ -24,6 +25,11 @@ _LIBRARIES = ("cupy", "torch", "numba", "rmm")
 @click.option("--limit", metavar="SIZE", help="The most memory held per device, such as 8GiB or 80%.")
 @click.option("--cache-limit", metavar="SIZE", help="The most idle memory kept per device.")
 @click.option("--slack", type=float, default=DEFAULT_SLACK, help="How far bytes held may pass the live peak.")
+@click.option(
+    "--move-budget", type=float, default=DEFAULT_MOVE_BUDGET, help="The share of time for moving idle memory."
+)
+@click.option("--compact", type=click.Choice(COMPACT_MODES), default="auto", help="When live arrays may be moved.")
+@click.option("--overflow", metavar="SIZE", help="How much host memory may hold arrays when the device is full.")
 @click.option("--libraries", default="cupy", metavar="LIST", help="Which of cupy,torch,numba,rmm allocate from cupool.")
 @click.option("--simulate", metavar="SIZE", help="A dry run with no GPU, on a simulated device of this size.")
 @click.option("--compute", is_flag=True, help="In a dry run, compute on the CPU, so that reads give true values.")
@@ -40,6 +46,9 @@ def command(
     limit: str | None,
     cache_limit: str | None,
     slack: float,
+    move_budget: float,
+    compact: str,
+    overflow: str | None,
     libraries: str,
     simulate: str | None,
     compute: bool,
@@ -55,8 +64,10 @@ def command(
 
     Options go before PROGRAM. Everything after it belongs to the program.
     """
+    pool: dict[str, Any] = {"backend": backend, "limit": limit, "cache_limit": cache_limit, "slack": slack}
+    pool |= {"move_budget": move_budget, "compact": compact, "overflow": overflow}
     try:
-        device_options(backend, limit, cache_limit, slack)
+        device_options(**pool)
         capacity = None if simulate is None else parse_bytes(simulate, "--simulate")
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -89,7 +100,7 @@ def command(
 
     arguments = [*(["-m"] if as_module else []), program, *args]
     settings = Settings(
-        pool={"backend": backend, "limit": limit, "cache_limit": cache_limit, "slack": slack},
+        pool=pool,
         libraries=names,
         title=shlex.join(arguments)[:200],
         folder=str(Path.cwd()),

@@ -51,6 +51,11 @@ def test_dense_results_have_numpys_shapes_and_types_and_nothing_is_read():
         for call in ("xp.fft.rfft(x.real, axis=0)", "xp.fft.rfftn(x.real)", "xp.sort(x, 0)", "x.argsort()"):
             compare(call, (3, 7, 4), (4, 7))
         compare("xp.lexsort(x.real)", (4, 7))
+        from cupyx.scipy import fft, fftpack
+        x = cupy.ones((3, 7, 4), "F")
+        for axes in [(1, 2), (2,)]:
+            with fftpack.get_fft_plan(x, axes=axes):
+                assert fft.fftn(x, axes=axes).shape == x.shape
         assert reads == []
 
         from cupyx.scipy import linalg

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from cupool._util.sites import UNKNOWN_SITE, SiteUse
+from cupool._util.sites import UNKNOWN_SITE, SiteUse, split_site
 from cupool.cli._run import _ledger
 from cupool.cli._run._settings import Settings
 from cupool.sim._scratch import is_estimate
@@ -92,8 +92,9 @@ def work_out(settings: Settings) -> Outcome:
             notes.append(Note(pid, kind, int(fields[0]), fields[1:]))
         elif kind == "callers":
             size, site, *outer = fields
-            # Estimated scratch has a frame of its own, which repeats the line that called the library.
-            callers[pid][site][tuple(outer[1:] if is_estimate(site) else outer)] += int(size)
+            # A comprehension, and estimated scratch, have a frame of their own on the line that called them.
+            elsewhere = (caller for caller in outer if split_site(caller)[:2] != split_site(site)[:2])
+            callers[pid][site][tuple(elsewhere)] += int(size)
         else:
             _enter(processes.setdefault(pid, Usage(pid)), kind, fields)
         if kind in ("used", "other", "refused") or (kind == "simulated" and any(map(int, fields[1:]))):

@@ -30,12 +30,12 @@ def _transform(plan: _cupy_fft.Plan, a: Any, out: Any, direction: int) -> None:
     _launches.launch(a, out, plan.work_area)
 
 
-def _sort(dtype: Any, data: int, rows: int, shape: Sequence[int]) -> None:
+def _sort(dtype: Any, data: int, rows: int, shape: Sequence[int], descending: bool = False) -> None:
     if math.prod(shape):
         _launches.launch(data, rows, _scratch.for_sort(dtype, shape))
 
 
-def _argsort(dtype: Any, indices: int, data: int, rows: int, shape: Sequence[int]) -> None:
+def _argsort(dtype: Any, indices: int, data: int, rows: int, shape: Sequence[int], descending: bool = False) -> None:
     if math.prod(shape):
         _launches.launch(indices, data, rows, _scratch.for_argsort(dtype, shape))
 

@@ -116,7 +116,8 @@ class Program:
     @staticmethod
     def resources():
         held = {device: sim.held_bytes(device) for device in range(2)}
-        return {**sim.live_objects(), **held, "pinned": sim.pinned_bytes(), "addresses": sim.reserved_address_bytes()}
+        others = {"pinned": sim.pinned_bytes(), "host": sim.host_bytes(), "addresses": sim.reserved_address_bytes()}
+        return {**sim.live_objects(), **held, **others}
 
     def part(self, device):
         return self.pool if self.pinned else self.pool.device(device)
@@ -295,11 +296,14 @@ class Program:
             part._validate()
             now, name = part._counters(), "pinned" if self.pinned else device
             assert now.live_bytes == sum(-(-block.size // 512) * 512 for block in blocks)
-            assert now.live_bytes <= now.peak_live_bytes and now.live_bytes <= now.held_bytes <= now.peak_held_bytes
+            assert now.live_bytes <= now.peak_live_bytes and now.held_bytes <= now.peak_held_bytes
+            assert now.live_bytes <= now.held_bytes + now.host_bytes
             taken = (sim.pinned_bytes() if self.pinned else sim.held_bytes(device)) - self.before[name]
             # The driver rounds each cuMemAlloc up to whole pages.
             rounding = 2 * MIB * (sim.live_objects()["allocations"] - self.before["allocations"])
             assert now.held_bytes <= taken <= now.held_bytes + rounding, (now.held_bytes, taken, self.before)
+        on_host = sum(self.part(device)._counters().host_bytes for device in self.pool._handles())
+        assert on_host == sim.host_bytes() - self.before["host"]
         extents = sorted((block.pointer.ptr, block.size) for block in self.blocks)
         assert all(start % 512 == 0 for start, _ in extents)
         assert all(start + size <= following for (start, size), (following, _) in itertools.pairwise(extents))

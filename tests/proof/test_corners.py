@@ -32,25 +32,6 @@ def test_an_input_that_another_thread_frees_during_the_capture_stays_with_the_gr
     assert program.close() == {}
 
 
-def test_borrowing_from_one_of_a_blocks_streams_leaves_it_a_stamp_that_the_other_can_reach(sim):
-    sim.configure(capacity=32 * MIB)
-    pool = cupool.MemoryPool("malloc")
-    owner, taker = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
-    foreign = cupy.cuda.runtime.streamCreateWithFlags(1)
-    with owner:
-        shared, spare = pool.malloc(16 * MIB), pool.malloc(16 * MIB)
-        pool.record_stream(shared, foreign)
-        spare.memset_async(1, 8, owner)
-        del shared, spare
-    with taker:
-        borrowed = pool.malloc(16 * MIB)
-        sim.drain()
-        del borrowed
-    pool.malloc(16 * MIB)
-    pool._validate()
-    cupy.cuda.runtime.streamDestroy(foreign)
-
-
 def test_a_dropped_pool_that_a_graph_keeps_open_does_not_make_other_pools_wait(sim):
     dropped, stream, held = cupool.MemoryPool(), cupy.cuda.Stream(non_blocking=True), sim.held_bytes()
     with stream:

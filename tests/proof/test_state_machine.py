@@ -8,9 +8,10 @@ import cupy
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
 from proof.program import BACKENDS, KINDS, MIB, MODES, Program
 
+import cupool
 from cupool import sim
 
 EXAMPLES = int(os.environ.get("CUPOOL_TEST_EXAMPLES", "100"))
@@ -42,11 +43,21 @@ class Machine(RuleBasedStateMachine):
         streams=st.sampled_from(["lazy", "lazy", "lazy", "busy"]),
         cache_limit=st.sampled_from([None, None, None, 0, 12 * MIB]),
         slack=st.sampled_from([0.01, 0, math.inf]),
+        overflow=st.sampled_from([None, None, 12 * MIB, 200 * MIB]),
+        ballast=st.sampled_from([0, 8192 * MIB]),
+        driver=st.sampled_from([13000, 13000, 13000, 12040]),
         first_lanes=st.lists(lanes, min_size=2, max_size=4),
     )
-    def start(self, capacity, streams, cache_limit, slack, first_lanes):
-        sim.configure(capacity=capacity, streams=streams)
+    def start(self, capacity, streams, cache_limit, slack, overflow, ballast, driver, first_lanes):
+        """A large device with ballast has as little room as a small one, but chunks of several pages to compact."""
+        sim.configure(capacity=capacity + ballast, streams=streams, driver_version=driver)
+        self.ballast = []
+        for device in range(2):
+            with cupy.cuda.Device(device):
+                self.ballast.append(cupy.cuda.Memory(ballast))
         options = {"cache_limit": cache_limit} | ({} if self.backend == "pinned" else {"slack": slack})
+        if self.backend == "vmm":
+            options |= {"overflow": overflow, "compact": "always"}
         if self.backend in ("pinned", "managed"):  # the device's size does not bound these
             options["limit"] = capacity
         self.capacity, self.program = capacity, Program(self.backend, **options)
@@ -176,6 +187,38 @@ class Machine(RuleBasedStateMachine):
             if not program.blocks_on(lane.device) and not program.graphs:
                 assert program.part(lane.device).total_bytes() == 0
 
+    @rule(on=picks, size=sizes, other=picks, heir=picks)
+    def read_on_a_stream_that_the_pool_never_hears_of(self, on, size, other, heir):
+        """As under CuPy's pool, only the allocating stream has to be ordered after that reader."""
+        program, lane = self.program, self.lane(on)
+        reader = self.lane(other, lambda one: one.device == lane.device)
+        if program.pinned or program.capture:
+            return
+        block = self.try_allocate(lane, size)
+        if block:
+            program.read(block, reader, record=False)
+            program.free(block, lane)
+            lane.wait(reader.mark())
+            self.overtake(self.lane(heir), size)
+
+    @precondition(lambda self: self.backend == "vmm")
+    @rule(on=picks, how=st.sampled_from(["compact", "offload", "restore"]), which=st.lists(picks, max_size=2))
+    def move_live_memory(self, on, how, which):
+        program, lane = self.program, self.lane(on)
+        blocks = program.blocks_on(lane.device) if how != "compact" else []
+        pointers = [pick(number, blocks).pointer for number in which if blocks]
+        try:
+            lane.run(getattr(program.pool, how), *pointers)
+        except cupy.cuda.memory.OutOfMemoryError:
+            assert how == "restore"
+        except MemoryError:  # the part of a chunk that was to stay on the device found no room there again
+            assert how != "restore"
+        except cupool.CupoolError:
+            assert program.capture
+        else:
+            now = program.part(lane.device).stats()
+            assert pointers or how == "compact" or (now.held_bytes if how == "offload" else now.host_bytes) <= 0
+
     @invariant()
     def all_is_well(self):
         self.broken = True
@@ -190,9 +233,11 @@ class Machine(RuleBasedStateMachine):
                 self.program.finish()
         finally:
             left, violations = self.program.close(), sim.violations()
+            self.ballast.clear()
         assert self.broken or (left, violations) == ({}, []), (left, violations)
 
 
+@pytest.mark.filterwarnings("ignore:.*overflow to host memory")
 @pytest.mark.timeout(max(600, EXAMPLES))
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_random_programs_keep_their_data(sim, backend):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cffi import FFI
 
-FOLDERS = [Path("csrc", name) for name in ("platform", "core", "relocate", "record", "hook", "capi")]  # lowest first
+FOLDERS = [Path("csrc", name) for name in ("platform", "core", "relocate", "validate", "record", "hook", "capi")]
 HEADERS = [folder / "api.h" for folder in FOLDERS if (folder / "api.h").exists()]
 
 ffi = FFI()

@@ -45,8 +45,6 @@ cp_status cp_pool_counters(cp_pool *pool, cp_counters *counters);
 cp_status cp_pool_survey(cp_pool *pool, cp_survey *survey);
 /* Fills in at most `room` live blocks, and returns how many there are. */
 size_t cp_pool_blocks(cp_pool *pool, cp_block_info *blocks, size_t room);
-/* NULL if every invariant holds, or else the first that does not. */
-const char *cp_pool_check(cp_pool *pool);
 void cp_pool_set_limit(cp_pool *pool, uint64_t limit);
 void cp_pool_reset_peak(cp_pool *pool);
 /* Finds out which streams have finished, without waiting. Call it before a capture, and again after beginning one on

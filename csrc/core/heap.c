@@ -163,10 +163,6 @@ cp_span *cp_heap_take(cp_heap *heap, cp_span *span, uint64_t address, uint64_t s
     return span;
 }
 
-static inline bool merge_allowed(const cp_span *first, const cp_span *second) {
-    return first->state == CP_FREE && cp_is_on(second, first->list) && first->zone == second->zone && !second->seam;
-}
-
 static inline void absorb(cp_heap *heap, cp_span *span, cp_span *neighbour) {
     delist(neighbour);
     if (neighbour->address < span->address) {
@@ -183,8 +179,8 @@ cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t 
     span->freed_at = freed_at;
     span->state = CP_FREE;
     span->straddles = span->any_stream = span->forever = span->watched = false;
-    if (merge_allowed(span->previous, span)) absorb(heap, span, span->previous);
-    if (merge_allowed(span, span->next)) absorb(heap, span, span->next);
+    if (cp_may_merge(span->previous, span)) absorb(heap, span, span->previous);
+    if (cp_may_merge(span, span->next)) absorb(heap, span, span->next);
     enlist(span);
     return span;
 }
@@ -198,46 +194,4 @@ void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free
             cp_heap_put(heap, range, to, keep_ticks ? range->freed_at : 0);
         }
     }
-}
-
-/* Checks */
-
-const char *cp_heap_check(const cp_heap *heap) {
-    uint64_t expected = 0, end = 0;
-    for (const cp_span *span = heap->ring.next;; span = span->next) {
-        if (span->previous->next != span) return "the ring is broken";
-        if (span->state == CP_EDGE) {
-            if (expected != end) return "the spans do not fill their segment";
-            if (span == &heap->ring) return NULL;
-            expected = span->address;
-            end = cp_end(span);
-            continue;
-        }
-        if (span->address != expected) return "spans overlap or leave a gap";
-        if (!span->size || (span->address | span->size) % CP_ALIGNMENT) return "a span is empty or misaligned";
-        if (span->home_zone != span->previous->home_zone) return "a span does not have its segment's home zone";
-        expected = cp_end(span);
-        if (span->state != CP_FREE) continue;
-        if (merge_allowed(span, span->next)) return "two neighbours on one list are not merged";
-        if (cp_list_find(span->list, span->zone, span->size, span->address) != span)
-            return "a free range is missing from its list";
-    }
-}
-
-const char *cp_list_check(const cp_free_list *list) {
-    uint64_t bytes = 0;
-    for (int zone = 0; zone < CP_ZONES; zone++) {
-        const struct cp_index *index = &list->zones[zone];
-        for (unsigned bin = 0; bin < CP_ROWS * CP_COLUMNS; bin++) {
-            uint32_t columns = index->columns[bin / CP_COLUMNS];
-            bool column_set = columns >> bin % CP_COLUMNS & 1, row_set = index->rows >> bin / CP_COLUMNS & 1;
-            if (column_set != (index->classes[bin] != NULL) || row_set != (columns != 0))
-                return "a bitmap disagrees with its classes";
-        }
-        for (const cp_span *range = cp_list_find(list, zone, 0, 0); range; range = cp_list_after(range)) {
-            if (!cp_is_on(range, list) || range->zone != zone) return "a list holds a span that is not its own";
-            bytes += range->size;
-        }
-    }
-    return bytes == list->bytes ? NULL : "a list's bytes are miscounted";
 }

@@ -50,6 +50,9 @@ void cp_heap_remove(cp_heap *heap, cp_span *span);
 static inline bool cp_is_on(const cp_span *span, const cp_free_list *list) {
     return span->state == CP_FREE && span->list == list;
 }
+static inline bool cp_may_merge(const cp_span *first, const cp_span *second) {
+    return first->state == CP_FREE && cp_is_on(second, first->list) && first->zone == second->zone && !second->seam;
+}
 /* The first range at or after (size, address). With address 0, that is the best fit. */
 cp_span *cp_list_find(const cp_free_list *list, int zone, uint64_t size, uint64_t address);
 static inline cp_span *cp_list_after(const cp_span *range) {
@@ -65,7 +68,3 @@ cp_span *cp_heap_take(cp_heap *heap, cp_span *from, uint64_t address, uint64_t s
 cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t freed_at);
 /* Moves the ranges that were freed at tick `until` or earlier to another list. */
 void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to, bool keep_ticks);
-
-/* NULL, or the first invariant that is broken. */
-const char *cp_heap_check(const cp_heap *heap);
-const char *cp_list_check(const cp_free_list *list);

@@ -11,6 +11,7 @@ typedef struct {
     cp_request request;
     const cp_caller *caller;
     cp_span *block;
+    bool take_turns; /* see cp_owners_take_turns */
 } miss;
 
 static bool try_cache(miss *job) {
@@ -32,7 +33,7 @@ static cp_owner *stream_of(const miss *job) { return job->caller->capturing ? NU
 static bool too_much_waits(const miss *job) {
     const cp_pool *pool = job->pool;
     uint64_t waiting = waiting_bytes(job);
-    if (cp_policy_too_much_waits(&pool->policy, waiting)) return true;
+    if (cp_policy_too_much_waits(&pool->policy, waiting, job->take_turns)) return true;
     /* A library that names no stream reuses nothing without waiting, and its own allocator waits at every free. */
     bool any_stream = pool->device >= 0 && (pool->order.any_stream_bytes || !job->request.owner);
     return any_stream && waiting > pool->backing.held / 100 &&
@@ -49,6 +50,7 @@ static bool too_much_is_pending(const miss *job) {
 static void bound_waiting_memory(miss *job) {
     cp_order *order = &job->pool->order;
     cp_owner *stream = stream_of(job);
+    job->take_turns = stream && order->timeline.count && cp_owners_take_turns(&order->owners, stream);
     for (int i = 0; stream && i < order->timeline.count; i++) {
         bool everything = too_much_waits(job);
         if (!everything && !too_much_is_pending(job)) return;
@@ -56,6 +58,7 @@ static void bound_waiting_memory(miss *job) {
     }
     while (!stream && too_much_waits(job) && cp_pool_wait_for_fence(job->pool, job->caller))
         if (try_cache(job)) return;
+    job->take_turns = false; /* which is no reason to make the host wait */
     /* No fence covers the rest, as on a driver before CUDA 12.5. */
     if (too_much_waits(job) && cp_pool_wait(job->pool, job->caller, NULL) == CP_OK) try_cache(job);
 }
@@ -158,7 +161,7 @@ static cp_status get_memory(miss *job, cp_attempt attempt) {
 
 cp_status cp_pool_miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_attempt attempt,
                        cp_span **block) {
-    miss job = {pool, request, caller, NULL};
+    miss job = {.pool = pool, .request = request, .caller = caller};
     if (!try_cache(&job)) {
         cp_order_poll(&pool->order, caller, request.owner);
         try_cache(&job);

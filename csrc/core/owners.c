@@ -131,6 +131,15 @@ cp_status cp_owners_check_no_capture(const cp_owners *owners, bool recent_only) 
     return CP_OK;
 }
 
+bool cp_owners_take_turns(const cp_owners *owners, const cp_owner *stream) {
+    const cp_owner *before = stream->next;
+    if (stream != owners->all || !before || before->kind != CP_OWNED_STREAM) return false;
+    cp_captures_hold();
+    bool idle = cp_stream_is_plain(before->handle) && cp_cu.StreamQuery(before->handle) == 0;
+    cp_captures_let_go();
+    return idle;
+}
+
 /* Who is calling */
 
 static cp_status identify(cp_owners *owners, cp_stream *stream, cp_caller *caller) {

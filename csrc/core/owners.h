@@ -20,24 +20,24 @@ typedef enum {
     CP_GRAPH_GROUP,     /* the same for several graphs that share scratch memory */
 } cp_owner_kind;
 
+/* A miss walks all owners, so what it reads of each comes first, in two cache lines. */
 typedef struct cp_owner {
+    struct cp_owner *next, *next_in_bucket;
     cp_owner_kind kind;
     int device;
     uintptr_t handle;
-    uint64_t id; /* tells apart the streams or captures that have had this handle; or the group */
-    struct cp_owner *next_in_bucket;
-    size_t references;                              /* by taken spans and running calls */
-    uint64_t last_free;                             /* the tick */
+    uint64_t id;        /* tells apart the streams or captures that have had this handle; or the group */
+    size_t references;  /* by taken spans and running calls */
+    uint64_t last_free; /* the tick */
+    uint64_t reclaimed; /* no range on its free list was freed before this tick */
     uint64_t live_bytes, peak_bytes, pending_bytes; /* of the blocks whose first owner it is */
+    atomic_int graphs;                              /* those that have not been destroyed */
     cp_free_list free_list;                         /* what it may reuse at once */
-    uint64_t reclaimed;                             /* no range on that list was freed before this tick */
     uint64_t follows; /* the tick of the last fence that the stream was made to wait for */
     void *stream_ref;
     uint64_t capture_id;   /* of a graph's latest capture, */
     uintptr_t captured_on; /* and its stream */
-    atomic_int graphs;     /* those that have not been destroyed */
     cp_timeline timeline;  /* in a host pool, the stream's own progress */
-    struct cp_owner *next;
 } cp_owner;
 
 typedef struct {
@@ -74,6 +74,9 @@ cp_status cp_owners_graph(cp_owners *owners, uintptr_t handle, int device, cp_ow
 cp_owner *cp_owners_per_thread_graph(const cp_owners *owners, int device, uint32_t thread);
 /* CP_CAPTURING if an owned stream is capturing. With `recent_only`, it asks just the few that freed a block last. */
 cp_status cp_owners_check_no_capture(const cp_owners *owners, bool recent_only);
+/* Whether `stream` is the newest, and the one before it is idle. The program then makes a stream for each task, and
+ * waits for one task before it begins the next. */
+bool cp_owners_take_turns(const cp_owners *owners, const cp_owner *stream);
 
 /* Forgets the owners that nothing refers to. With `lost`, the context is gone and so are their events. */
 void cp_owners_sweep(cp_owners *owners, bool lost);

@@ -21,18 +21,20 @@ cp_span *cp_place_cached(cp_space *space, cp_request request) {
                 request.size);
 }
 
-/* Takes memory from another zone where it lies. The rest of a small block's page comes along, for the next ones. */
+/* Takes memory from another zone where it lies. A small block takes a whole page for itself and the next ones, so that
+ * small blocks do not end up one in each gap between large ones. */
 static cp_span *take_from_other_zone(cp_space *space, cp_query query) {
-    cp_place place = cp_search_place(space, query);
     uint64_t size = query.request.size, page = space->backing->page;
-    bool has_rest = place.first && size < page && place.address + page <= cp_end(place.first);
-    if (has_rest && cp_policy_zone(space->policy, size) == CP_SMALL && cp_heap_reserve(space->heap, 4)) {
-        cp_free_list *list = place.first->list;
-        cp_span *piece = cp_heap_take(space->heap, place.first, place.address, page);
-        piece->zone = CP_SMALL;
-        place.first = cp_heap_put(space->heap, piece, list, piece->freed_at);
-    }
-    return take(space, place, size);
+    if (query.thorough || size > CP_MIB) return take(space, cp_search_place(space, query), size);
+    cp_span *range = cp_search_range(space, query, page);
+    if (range && cp_round_up(range->address, page) + page > cp_end(range))
+        range = cp_search_range(space, query, 2 * page);
+    if (!range || !cp_heap_reserve(space->heap, 4)) return NULL;
+    cp_free_list *list = range->list;
+    cp_span *piece = cp_heap_take(space->heap, range, cp_round_up(range->address, page), page);
+    piece->zone = CP_SMALL;
+    range = cp_heap_put(space->heap, piece, list, piece->freed_at);
+    return take(space, (cp_place){.first = range, .address = range->address}, size);
 }
 
 /* Filling the holes under one block */

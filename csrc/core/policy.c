@@ -108,8 +108,10 @@ bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size) {
 }
 
 /* Packing blocks end to end saves half a page each. But a straddling block that outlives its neighbours pins one page
- * more than it would in CuPy's pool, and all such pages together must stay a small share. */
-bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size) {
+ * more than it would in CuPy's pool, and all such pages together must stay a small share. The exception is a row
+ * of like blocks, such as tiles of 1.1 MiB, where the gaps would cost more than that ever could. */
+bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t gap, uint64_t neighbour) {
+    if (gap > size / 3 && neighbour > size / 2 && neighbour < 2 * size) return true;
     return size >= 64 * policy->page || policy->straddles * policy->page < 8 * CP_MIB + peak(policy) / 36;
 }
 
@@ -154,8 +156,9 @@ uint64_t cp_policy_headroom(const cp_policy *policy) { return CP_MIN(256 * CP_MI
 
 /* Waiting */
 
-bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting) {
-    return waiting > CP_MAX(256 * CP_MIB, peak(policy));
+/* A wait costs streams their overlap, which is worth some memory. Streams that take turns have none to lose. */
+bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting, bool take_turns) {
+    return waiting > (take_turns ? 4 * policy->page : CP_MAX(256 * CP_MIB, peak(policy)));
 }
 
 /* CuPy's pool would reuse these at once. Twice the stream's peak lets one batch be filled while another is read. */

@@ -63,8 +63,9 @@ bool cp_policy_should_share(const cp_policy *policy, uint64_t held);
 uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held);
 /* Whether a new block stays a range of its own after its free, rather than merge with the one before it. */
 bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size);
-/* Whether a block may start in the page where another ends, if it then lies on one page more than it needs. */
-bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size);
+/* Whether a block may start in the `gap` that ends the page of a live `neighbour`, if it then lies on one page more
+ * than it needs. */
+bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t gap, uint64_t neighbour);
 
 /* Sizes */
 
@@ -82,7 +83,7 @@ uint64_t cp_policy_headroom(const cp_policy *policy);
 /* Waiting */
 
 /* Whether so much memory waits for the GPU that a new block should wait with it, rather than make the pool grow. */
-bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting);
+bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting, bool take_turns);
 /* The same for one stream's own blocks that were freed under another. `live` includes the new block. */
 bool cp_policy_too_much_is_pending(uint64_t pending, uint64_t live, uint64_t peak);
 bool cp_policy_too_many_unmaps_wait(size_t deferred, size_t chunks);

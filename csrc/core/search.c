@@ -19,13 +19,14 @@ static bool may_cover(const place_search *search, const cp_span *span) {
 }
 
 /* Whether a block should skip the rest of the page in which it would start. */
-static bool should_align(const place_search *search, uint64_t address) {
+static bool should_align(const place_search *search, uint64_t address, const cp_span *before) {
     const cp_space *space = search->space;
     uint64_t page = space->backing->page, size = search->query.request.size, offset = address % page;
     if (!offset || search->query.thorough) return false;
     const cp_chunk *chunk = cp_chunk_at(space->backing, address);
     if (chunk->extent.size > page && cp_end(&chunk->extent) - address < page) return true; /* a sliver would pin it */
-    return offset + size > cp_round_up(size, page) && !cp_policy_may_straddle(space->policy, size);
+    if (offset + size <= cp_round_up(size, page)) return false;
+    return !cp_policy_may_straddle(space->policy, size, page - offset, before->state == CP_LIVE ? before->size : 0);
 }
 
 /* A chunk that was made for a whole block can be very large. Another block must not pin it for a part. */
@@ -67,7 +68,7 @@ static void weigh(place_search *search, window spans, bool backwards) {
     uint64_t address = backwards ? cp_end(spans.near) - size : spans.near->address, shift = 0;
     if (backwards && cp_is_hole(space, spans.far))
         shift = address % page;
-    else if (spans.unmapped && should_align(search, address))
+    else if (spans.unmapped && should_align(search, address, backwards ? spans.far : spans.near->previous))
         shift = backwards ? address % page : page - address % page;
     if (shift > spare) return;
     count(space, &spans, spans.far, -(spare - shift));
@@ -120,16 +121,24 @@ static void look_in_holes(place_search *search, int zone) {
     if (hole) look_around(search, hole);
 }
 
+cp_span *cp_search_range(const cp_space *space, cp_query query, uint64_t size) {
+    place_search search = {space, query, {0}};
+    const cp_free_list *lists[] = {query.request.owner ? &query.request.owner->free_list : NULL, &space->order->idle};
+    for (int zone = 0; zone < CP_ON_HOST; zone++) {
+        for (int i = !lists[0]; i < 2; i++) {
+            cp_span *fit = cp_list_find(lists[i], zone, size, 0);
+            if (fit && may_cover(&search, fit)) return fit;
+        }
+    }
+    return NULL;
+}
+
 cp_place cp_search_place(const cp_space *space, cp_query query) {
     place_search search = {space, query, {0}};
     const cp_free_list *lists[] = {query.request.owner ? &query.request.owner->free_list : NULL, &space->order->idle};
     if (!query.holes && lists[1]->bytes + (lists[0] ? lists[0]->bytes : 0) < query.request.size) return search.best;
-    for (int zone = 0; zone < CP_ZONES; zone++) {
-        for (int i = !lists[0]; i < 2; i++) {
-            cp_span *fit = cp_list_find(lists[i], zone, query.request.size, 0);
-            if (fit && zone != CP_ON_HOST && may_cover(&search, fit)) return (cp_place){fit, fit->address, 0, 0};
-        }
-    }
+    cp_span *fit = cp_search_range(space, query, query.request.size);
+    if (fit) return (cp_place){fit, fit->address, 0, 0};
     for (int zone = 0; zone < CP_ZONES; zone++) {
         for (int i = !lists[0]; i < 2 && (query.zones >> zone & 1 || query.from_home); i++)
             look_around_largest(&search, lists[i], zone);

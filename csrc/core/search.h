@@ -17,6 +17,8 @@ typedef struct {
     uint64_t address, unmapped, on_host;
 } cp_place;
 
+/* One range of at least `size`, or NULL. */
+cp_span *cp_search_range(const cp_space *space, cp_query query, uint64_t size);
 /* The place with the most device memory under it already. */
 cp_place cp_search_place(const cp_space *space, cp_query query);
 

@@ -79,6 +79,7 @@ typedef struct {
     X(MemcpyDtoH, _v2, (void *, uint64_t, size_t))                                                                     \
     X(MemcpyDtoD, _v2, (uint64_t, uint64_t, size_t))                                                                   \
     X(StreamGetId, , (uintptr_t, uint64_t *))                                                                          \
+    X(StreamQuery, , (uintptr_t))                                                                                      \
     X(StreamWaitEvent, , (uintptr_t, void *, unsigned))                                                                \
     X(StreamIsCapturing, , (uintptr_t, int *))                                                                         \
     X(StreamGetCaptureInfo, _v2, (uintptr_t, int *, uint64_t *, void **, const void **, size_t *))                     \

@@ -9,6 +9,8 @@ from blocks import K, M, OutOfMemoryError, Read, allocate, contents, cycle, disj
 
 import cupool
 
+pytestmark = pytest.mark.sanitized
+
 
 @pytest.fixture(params=["vmm", "malloc", "managed"])
 def backend(request):

@@ -9,6 +9,8 @@ from blocks import K, M, Read, allocate, contents, stream
 
 import cupool
 
+pytestmark = pytest.mark.sanitized
+
 
 @pytest.fixture
 def pool(make_pool, monkeypatch):

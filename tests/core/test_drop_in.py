@@ -15,6 +15,8 @@ import cupool
 from cupool._alloc.callbacks import Callbacks
 from cupool._cupy import binding
 
+pytestmark = pytest.mark.sanitized
+
 
 def test_it_has_every_method_of_cupys_pools(cupy):
     pool = cupool.MemoryPool()
@@ -60,6 +62,7 @@ def test_install_inside_using_allocator_changes_nothing(cupy, sim):
     assert cupy.get_default_memory_pool() is original
 
 
+@pytest.mark.own_interpreter
 def test_importing_loads_nothing_heavy():
     result = run_python(
         """
@@ -72,6 +75,7 @@ def test_importing_loads_nothing_heavy():
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a CUDA driver")
+@pytest.mark.own_interpreter
 def test_with_no_driver_the_error_points_to_the_simulator():
     result = run_python(
         """
@@ -102,6 +106,7 @@ def test_the_native_route_is_in_use(cupy):
         "cupy.cuda.BaseMemory = type('Wider', (cupy.cuda.BaseMemory,), {})",
     ],
 )
+@pytest.mark.own_interpreter
 def test_the_self_check_falls_back_when_cupy_differs(change):
     result = run_python(
         f"""
@@ -115,6 +120,7 @@ def test_the_self_check_falls_back_when_cupy_differs(change):
     assert result.stdout.strip() == "[1 2] public 0 True"
 
 
+@pytest.mark.own_interpreter
 def test_the_public_route_passes_the_same_tests():
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("conformance", "streams", "graphs", "host")]
     chosen = [*files, __file__, "-k", "not route and not malloc and not self_check and not driver and not heavy"]
@@ -122,6 +128,7 @@ def test_the_public_route_passes_the_same_tests():
     assert " passed" in run_python(code, {"CUPOOL_HOOK": "public"}, timeout=400).stdout
 
 
+@pytest.mark.own_interpreter
 def test_the_per_thread_default_stream_variable_is_honoured():
     result = run_python(
         """

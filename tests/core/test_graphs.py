@@ -9,6 +9,8 @@ from blocks import K, M, OutOfMemoryError, Read, allocate, contents, cycle, disj
 
 import cupool
 
+pytestmark = pytest.mark.sanitized
+
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 any_mode = pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL, RELAXED])
 

@@ -10,6 +10,8 @@ from support import run_python
 import cupool
 from cupool._alloc.host import HostPool
 
+pytestmark = pytest.mark.sanitized
+
 
 @pytest.fixture
 def pinned(sim):
@@ -123,6 +125,7 @@ def test_the_process_has_one_host_pool_which_is_pinned_with_a_gpu():
     assert cupool.host_pool() is cupool.host_pool() and cupool.host_pool().pinned
 
 
+@pytest.mark.own_interpreter
 def test_without_a_driver_the_host_pool_is_pageable_and_needs_no_cupy():
     result = run_python(
         """

@@ -93,3 +93,18 @@ def test_small_blocks_use_a_large_idle_range_when_no_move_can_be_afforded(sim):
     pool.malloc(G)
     tiles = [pool.malloc(M) for _ in range(1000)]
     assert pool.total_bytes() <= 1.08 * G and tiles
+
+
+def test_small_blocks_stay_out_of_the_gaps_between_large_ones():
+    pool = cupool.MemoryPool(move_budget=0)
+    pairs = [(pool.malloc(1_951_962), pool.malloc(50_000)) for _ in range(600)]
+    kept = [small for _, small in pairs]
+    pairs.clear()
+    pool.free_all_blocks()
+    assert pool.total_bytes() <= 1.2 * len(kept) * 50_000
+
+
+def test_tiles_of_just_over_half_a_page_are_packed_end_to_end():
+    pool = cupool.MemoryPool()
+    tiles = [pool.malloc(1_100_000) for _ in range(1000)]
+    assert pool.total_bytes() <= 1.1 * len(tiles) * 1_100_000

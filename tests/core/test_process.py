@@ -76,6 +76,7 @@ def test_cupy_105_threads_run_out_of_memory_while_another_trims(sim, make_pool):
     assert pool.total_bytes() == sim.held_bytes()
 
 
+@pytest.mark.own_interpreter
 def test_chainer_1087_a_forked_child_is_told_to_use_spawn():
     result = run_python(
         START
@@ -100,6 +101,7 @@ assert os.wait()[1] == 0 and pool.malloc(8).ptr
 
 
 @pytest.mark.parametrize("variables", [{}, {"CUPOOL_HOOK": "public"}, {"CUPOOL_DEBUG": "1"}])
+@pytest.mark.own_interpreter
 def test_rmm_2366_exit_is_clean(variables):
     result = run_python(
         START

@@ -6,6 +6,8 @@ import warnings
 import pytest
 from blocks import MEMORY_CALLS, G, K, M, Read, allocate, calls, contents, cycle, free_on, settle, stream, write
 
+pytestmark = pytest.mark.sanitized
+
 EVENT_CALLS = ("cuEventCreate", "cuCtxRecordEvent", "cuEventRecord", "cuEventQuery", "cuStreamWaitEvent")
 
 
@@ -347,3 +349,12 @@ def test_a_miss_makes_as_many_calls_among_many_busy_streams_as_among_few(sim, ma
         return sim.calls().total() - before
 
     assert calls_of_a_miss(50) == calls_of_a_miss(5)
+
+
+def test_tasks_that_each_wait_for_a_new_stream_hold_little_while_the_default_stream_is_busy(make_pool):
+    pool, kept = make_pool(), []
+    kept.append(allocate(pool, K))
+    for value in range(1, 20):
+        with stream():
+            assert contents(allocate(pool, 10 * M, value=value)) == {value}
+    assert pool.stats().peak_held_bytes <= 22 * M and pool.stats().waits == 0

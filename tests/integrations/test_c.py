@@ -17,6 +17,8 @@ import cupool
 from cupool._native import lib
 from cupool.plan import planned
 
+pytestmark = pytest.mark.sanitized
+
 MIB = 2**20
 OK, OUT_OF_MEMORY, NOT_INSTALLED, INVALID_POINTER, INVALID_DEVICE, DRIVER, FORKED = range(7)
 
@@ -331,6 +333,7 @@ def test_pytorch_gets_exceptions_and_never_null(sim, c, build):
     [["-D_GLIBCXX_USE_CXX11_ABI=0"], [], ["-DOWN_CONSTRUCTOR"]],
     ids=["2.4 to 2.6", "2.7 to 2.12", "2.13 and later"],
 )
+@pytest.mark.own_interpreter
 def test_each_layout_of_pytorchs_libraries_gets_its_own_error(tmp_path, flags):
     compiler = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", *flags, Path(__file__).with_name("c10.cpp")]
     core, cuda = tmp_path / "libc10.so", tmp_path / "libc10_cuda.so"
@@ -352,6 +355,7 @@ def test_each_layout_of_pytorchs_libraries_gets_its_own_error(tmp_path, flags):
     assert "CUDA out of memory. Tried to allocate 1.00 TiB" in result.stdout
 
 
+@pytest.mark.own_interpreter
 def test_fork_and_exit(build):
     result = run_python(
         """

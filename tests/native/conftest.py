@@ -12,7 +12,7 @@ import pytest
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
-LAYERS = ("platform", "core", "relocate")
+LAYERS = ("platform", "core", "relocate", "validate")
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]
 
 

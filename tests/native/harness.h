@@ -5,6 +5,7 @@
 #include "relocate/api.h"
 #include "sim/api.h"
 #include "sim/control.h"
+#include "validate/validate.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-"""CuPy's hook and the C interface need Python, so their own tests run again on a sanitized build of the extension."""
+"""CuPy's hook and the C interface need Python, so tests marked `sanitized` run again on a sanitized build."""
 
 import os
 import runpy
@@ -6,9 +6,6 @@ import subprocess
 import sys
 import sysconfig
 
-FILES = [f"core/test_{name}.py" for name in ("conformance", "streams", "graphs", "host", "debug", "drop_in", "process")]
-# These repeat others, take long, or start interpreters of their own, which would load the ordinary build.
-LEFT_OUT = "malloc or route or self_check or driver or heavy or variable or exit or fork or strand or cupy_105"
 RUN = """
 import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("cupool._core", sys.argv[1])
@@ -33,7 +30,7 @@ def test_the_hook_and_the_c_interface_are_clean(asan, csrc, tmp_path, monkeypatc
         for name in ("libasan.so", "libstdc++.so.6")
     ]
     variables = {"LD_PRELOAD": " ".join(first), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    chosen = *FILES, "integrations/test_c.py", "-k", f"not ({LEFT_OUT})"
+    chosen = "core", "integrations/test_c.py", "-m", "sanitized and not own_interpreter"
     command = [*asan.launcher, sys.executable, "-c", RUN, target, *chosen]
     result = subprocess.run(command, env=os.environ | variables, cwd="tests", capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

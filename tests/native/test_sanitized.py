@@ -18,7 +18,7 @@ def test_the_heap_agrees_with_a_naive_best_fit(asan):
 
 
 def test_each_of_the_validators_detectors_fires(asan, csrc):
-    source = (csrc / "core/heap.c").read_text() + (csrc / "core/inspect.c").read_text()
+    source = (csrc / "validate/validate.c").read_text()
     detectors = set(re.findall(r'(?:return|:) "([^"]+)";', source))
     assert set(asan.run("validator", leaks=True).splitlines()) == detectors
 

@@ -21,10 +21,11 @@ cp_span *cp_place_cached(cp_space *space, cp_request request) {
                 request.size);
 }
 
-/* Takes memory from another zone where it lies. A small block takes a whole page for itself and the next ones, so that
- * small blocks do not end up one in each gap between large ones. */
+/* Takes memory from another zone where it lies. Unless memory is short it looks for whole pages, so that small and
+ * large blocks do not end up in each other's gaps. A small block's page then serves the next ones too. */
 static cp_span *take_from_other_zone(cp_space *space, cp_query query) {
     uint64_t size = query.request.size, page = space->backing->page;
+    if (!query.thorough && size > CP_MIB) query.request.size = cp_round_up(size, page);
     if (query.thorough || size > CP_MIB) return take(space, cp_search_place(space, query), size);
     cp_span *range = cp_search_range(space, query, page);
     if (range && cp_round_up(range->address, page) + page > cp_end(range))
@@ -99,12 +100,12 @@ static cp_status create_on_host(filling *job, gap hole) {
 
 static cp_status move(filling *job, gap hole, cp_donor_search *search, cp_donor donor) {
     cp_space *space = job->space;
-    uint64_t started = space->backing->nanoseconds, size = donor.chunk->extent.size;
+    uint64_t started = space->backing->nanoseconds;
     cp_free_list *list = donor.busy ? &job->request.owner->free_list : &space->order->idle;
     int zone = search->on_host ? CP_ON_HOST : cp_policy_zone(space->policy, job->request.size);
     CP_TRY(cp_space_move(space, hole.span, hole.address, zone, donor.chunk, donor.range, list));
     search->last = space->backing->last_deferred->stale;
-    cp_policy_note_move(space->policy, size, space->backing->nanoseconds - started);
+    cp_policy_note_move(space->policy, space->backing->nanoseconds - started);
     return CP_OK;
 }
 

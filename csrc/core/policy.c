@@ -4,27 +4,17 @@
 #define BURST_NANOSECONDS 10e9
 /* Undoing a mapping later costs about half as much again. That is charged in advance. */
 #define WITH_UNDOING 1.6
-/* Each move raises the allowance a little, so that a job which keeps moving the same memory settles down. */
-#define EARNED_PER_BYTE_MOVED 0.01
-#define MOST_EARNED 0.25 /* of the peak */
 
 static uint64_t peak(const cp_policy *policy) { return CP_MAX(policy->peak_live, policy->wanted_live); }
 
 static double burst(const cp_policy *policy) { return policy->move_budget * BURST_NANOSECONDS; }
 
 static bool is_running_low(const cp_policy *policy) {
-    return policy->credit <= burst(policy) / 2 && policy->move_budget < 1;
-}
-
-/* When the peak rises, the program is growing anyway and not going round in circles. So each 2 bytes of rise cancel 1
- * that was earned. */
-static double earned(const cp_policy *policy) {
-    double bytes = policy->earned - (double)cp_excess(peak(policy), policy->earned_at) / 2;
-    return CP_MAX(0, CP_MIN(bytes, (double)peak(policy) * MOST_EARNED));
+    return policy->credit < burst(policy) / 2 || policy->credit <= 0;
 }
 
 /* The bytes that the pool may hold before it moves idle chunks in place of making new ones. */
-static double allowance(const cp_policy *policy) { return (double)peak(policy) * (1 + policy->slack) + earned(policy); }
+static double allowance(const cp_policy *policy) { return (double)peak(policy) * (1 + policy->slack); }
 
 /* Moves that a full device forces can cost any amount. They leave a debt of one burst at most. */
 static void charge(cp_policy *policy, uint64_t nanoseconds) {
@@ -58,7 +48,6 @@ void cp_policy_note_miss(cp_policy *policy, uint64_t live, uint64_t now) {
 void cp_policy_note_trim(cp_policy *policy, uint64_t live) {
     policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
     policy->peak_live = live;
-    policy->earned = 0;
     policy->large_excess = policy->medium_up_to = 0;
 }
 
@@ -66,11 +55,7 @@ void cp_policy_note_release(cp_policy *policy, uint64_t held) {
     policy->released_from = CP_MAX(policy->released_from, held);
 }
 
-void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds) {
-    policy->earned = earned(policy) + (double)size * EARNED_PER_BYTE_MOVED;
-    policy->earned_at = peak(policy);
-    charge(policy, nanoseconds);
-}
+void cp_policy_note_move(cp_policy *policy, uint64_t nanoseconds) { charge(policy, nanoseconds); }
 
 /* The bytes of a block cost what they cost. Cutting it into chunks adds only the fixed part of each call. */
 void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra, uint64_t nanoseconds) {

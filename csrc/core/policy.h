@@ -11,8 +11,6 @@ typedef struct {
     uint64_t wanted_live;    /* during a miss, the live bytes with the new block */
     uint64_t record_live;    /* the peak of all time */
     uint64_t released_from;  /* the most that was held before a trim */
-    double earned;           /* what moves have added to the allowance, */
-    uint64_t earned_at;      /* as of this peak */
     uint64_t medium_up_to;   /* the largest block of the medium zone; 0 while that is not in use */
     uint64_t large_excess;   /* held - peak, when the large zone last grew */
     uint64_t straddles;      /* the live blocks with that flag */
@@ -45,7 +43,7 @@ void cp_policy_note_miss(cp_policy *policy, uint64_t live, uint64_t now);
 void cp_policy_note_trim(cp_policy *policy, uint64_t live);
 /* Memory is about to be released, although it is not short. */
 void cp_policy_note_release(cp_policy *policy, uint64_t held);
-void cp_policy_note_move(cp_policy *policy, uint64_t size, uint64_t nanoseconds);
+void cp_policy_note_move(cp_policy *policy, uint64_t nanoseconds);
 /* `extra` is true for each chunk of a block but the first. */
 void cp_policy_note_chunk(cp_policy *policy, int zone, uint64_t held, bool extra, uint64_t nanoseconds);
 /* A straddling block was placed (+1) or freed (-1). */

@@ -10,6 +10,8 @@ import pytest
 from blocks import G, K, M, OutOfMemoryError, Read, allocate, contents, cycle, disjoint, stream, write
 from support import run_python
 
+pytestmark = pytest.mark.sanitized
+
 START = """
 import os, threading
 import cupool, cupool.sim

@@ -8,7 +8,8 @@ from support import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bench/**/README.md"))]
-RUNNABLE = ["README.md", "docs/allocator.md", "docs/streams.md"]  # other pages' examples are tested with their parts
+# Other pages' examples are tested with their parts.
+RUNNABLE = ["README.md", "docs/allocator.md", "docs/streams.md", "docs/full-gpu.md"]
 
 
 def anchors(page):
@@ -33,3 +34,11 @@ def test_examples_run(sim, page, tmp_path):
         "print('violations:', cupool.sim.violations())"
     )
     assert examples and run_python(code, cwd=tmp_path).stdout.endswith("violations: []\n")
+
+
+def test_the_readmes_example_runs_out_of_memory_on_cupys_pool():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    without = example.replace('cupool.install(limit="8GiB")', "")
+    start = "import cupool.sim\ncupool.sim.enable(capacity='8GiB', data=False)\n"
+    assert "OutOfMemoryError" in run_python(start + without, check=False).stderr
+    run_python(start + example)

@@ -215,7 +215,7 @@ class Allocator(_CoreAllocator, Pool):
     def _default_stream_device(self, device: int) -> int:
         return device
 
-    def _out_of_memory(self, size: int, device: int) -> Exception:
+    def _out_of_memory(self, size: int, device: int, *, restoring: bool = False) -> Exception:
         raise NotImplementedError
 
     def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:

@@ -265,10 +265,10 @@ class MemoryPool(Allocator, _DeviceMethods):
             refusal = f"The request could not overflow to the host: {reason}."
         raise self._out_of_memory(size, device, refusal)
 
-    def _out_of_memory(self, size: int, device: int, note: str = "") -> Exception:
+    def _out_of_memory(self, size: int, device: int, note: str = "", *, restoring: bool = False) -> Exception:
         from cupool._alloc.oom import out_of_memory
 
-        return out_of_memory(self.device(device), size, note)
+        return out_of_memory(self.device(device), size, note, restoring=restoring)
 
     def _warn(self, device: int) -> None:
         counters = self.device(device)._counters()

@@ -92,7 +92,7 @@ def restore(pool: Pool, arrays: Sequence[Any]) -> None:
         if status == lib.CP_NO_MEMORY:
             counters = ffi.new("cp_counters *")
             check(lib.cp_pool_counters(allocator._handles()[device], counters))
-            raise allocator._out_of_memory(counters.host_bytes, device)
+            raise allocator._out_of_memory(counters.host_bytes, device, restoring=True)
         check(status)
 
 

@@ -316,3 +316,14 @@ def test_host_bytes(pool, cupy, refusal):
     assert "in host memory" in now._repr_html_()
     assert "300.00 MiB  of all that in host memory" in str(refusal(pool, 600 * MiB))
     del here
+
+
+def test_a_restore_that_does_not_fit(pool, cupy):
+    away = cupy.empty(600 * MiB, "b")
+    pool.offload()
+    here = cupy.empty(800 * MiB, "b")
+    with pytest.raises(MemoryError) as caught:
+        pool.restore()
+    assert "Nothing is lost: 376.00 MiB stays in host memory" in advice(caught.value)
+    assert "overflow=" not in str(caught.value)
+    del away, here

@@ -36,7 +36,7 @@ static bool too_much_waits(const miss *job) {
     if (cp_policy_too_much_waits(&pool->policy, waiting, job->take_turns)) return true;
     /* A library that names no stream reuses nothing without waiting, and its own allocator waits at every free. */
     bool any_stream = pool->device >= 0 && (pool->order.any_stream_bytes || !job->request.owner);
-    return any_stream && waiting > pool->backing.held / 100 &&
+    return any_stream && waiting >= pool->backing.page &&
            !cp_policy_may_grow(&pool->policy, pool->backing.held + job->request.size);
 }
 

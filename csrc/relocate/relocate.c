@@ -236,7 +236,7 @@ static cp_status move_span(cp_space *space, cp_span *used, bool to_host, bool wi
 
 static cp_status move_blocks(cp_pool *pool, const uint64_t *addresses, size_t count, bool to_host) {
     cp_space *space = &pool->space;
-    cp_span *block;
+    cp_span *block = NULL;
     for (size_t i = 0; i < count; i++) CP_TRY(cp_pool_find_block(pool, addresses[i], &block));
     cp_status status = to_host ? cp_space_test_host_chunks(space) : CP_OK;
     CP_TRY(cp_space_release(space, 0, false));

@@ -113,7 +113,7 @@ static cp_status place_after_waiting(miss *job) {
     return status;
 }
 
-static cp_status overflow(miss *job) {
+static cp_status overflow(miss *job, cp_attempt attempt) {
     cp_pool *pool = job->pool;
     CP_TRY(cp_space_test_host_chunks(&pool->space));
     cp_status status = place(job, CP_OVERFLOW);
@@ -122,7 +122,7 @@ static cp_status overflow(miss *job) {
         if (cp_pool_shrink(pool, job->caller, NULL, 0)) break;
         if (round == 0) status = place(job, CP_OVERFLOW);
     }
-    if (!status) pool->overflowed = true;
+    if (!status && attempt == CP_LAST_TRY) pool->known_overflow = pool->backing.host_held + pool->backing.host_held / 4;
     return status;
 }
 
@@ -136,11 +136,11 @@ static cp_status place_when_short(miss *job, cp_attempt attempt) {
         if (status != CP_NO_MEMORY) return status;
     }
     /* A job that is known not to fit skips the waits and the garbage collection, or every block would cost them. */
-    bool known = pool->overflowed && pool->backing.host_held;
+    bool known = pool->backing.host_held && pool->backing.host_held <= pool->known_overflow;
     bool must_wait = waiting_bytes(job) || pool->space.host_support != CP_HOST_WORKS; /* the test needs a free page */
     cp_status status = known && !must_wait ? CP_NO_MEMORY : place_after_waiting(job);
     bool overflows = pool->space.overflow && (known || attempt == CP_LAST_TRY);
-    return status == CP_NO_MEMORY && overflows ? overflow(job) : status;
+    return status == CP_NO_MEMORY && overflows ? overflow(job, attempt) : status;
 }
 
 static cp_status check_possible(const cp_pool *pool, uint64_t live) {

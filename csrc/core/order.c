@@ -113,8 +113,7 @@ static bool is_in_live_graph(const cp_span *block) {
 
 bool cp_order_keeps_for_graph(const cp_order *order, const cp_span *span) {
     if (span->state != CP_FREE) return is_in_live_graph(span);
-    if (span->list == &order->idle) return false;
-    return cp_is_live_graph((const cp_owner *)((uintptr_t)span->list - offsetof(cp_owner, free_list)));
+    return span->list != &order->idle && cp_is_live_graph(cp_owner_of(span->list));
 }
 
 /* Allocating */

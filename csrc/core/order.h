@@ -80,8 +80,8 @@ uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *requester
 /* Makes idle what has finished, and records a fence for the rest. It never waits. The ranges of `requester` are left
  * alone, as it can use them already. */
 void cp_order_poll(cp_order *order, const cp_caller *caller, const cp_owner *requester);
-/* The devices that must finish their work before the pool's memory is safe. */
-cp_status cp_order_find_devices(const cp_order *order, uint64_t *devices);
+/* The devices that must finish their work before the pool's memory is safe, as seen from `device`. */
+cp_status cp_order_find_devices(const cp_order *order, int device, uint64_t *devices);
 /* They have finished what was queued at `tick`. With `only`, the other streams keep their free lists. */
 void cp_order_synced(cp_order *order, uint64_t tick, const cp_owner *only);
 /* Makes the stream wait for the fence, and gives it the waiting memory that the fence covers. With `own_only`, that is

@@ -49,6 +49,10 @@ typedef struct {
 static inline bool cp_is_graph(const cp_owner *owner) { return owner->kind >= CP_GRAPH; }
 static inline bool cp_is_live_graph(const cp_owner *owner) { return cp_is_graph(owner) && owner->graphs; }
 
+static inline const cp_owner *cp_owner_of(const cp_free_list *list) {
+    return (const cp_owner *)((uintptr_t)list - offsetof(cp_owner, free_list));
+}
+
 static inline size_t cp_bucket(const cp_owners *owners, uintptr_t handle, uint64_t id) {
     return (size_t)((handle + id) * 0x9E3779B97F4A7C15u >> 32) & (owners->bucket_count - 1);
 }

@@ -79,9 +79,12 @@ void cp_order_synced(cp_order *order, uint64_t tick, const cp_owner *only) {
 
 /* Fences */
 
-cp_status cp_order_find_devices(const cp_order *order, uint64_t *devices) {
+cp_status cp_order_find_devices(const cp_order *order, int device, uint64_t *devices) {
     *devices = 0;
-    if (order->any_stream_bytes) CP_TRY(cp_find_active_devices(devices));
+    if (order->any_stream_bytes)
+        CP_TRY(cp_find_active_devices(devices));
+    else if (device >= 0)
+        CP_TRY(cp_find_devices_in_use(device, devices));
     *devices |= order->devices;
     return CP_OK;
 }
@@ -98,7 +101,8 @@ static bool needs_fence(const cp_order *order, const cp_owner *requester) {
 static void record_fence(cp_order *order, const cp_caller *caller) {
     uint64_t devices;
     if ((caller && caller->capturing) || cp_open_captures || cp_has_extra_context(order->device)) return;
-    if (cp_owners_check_no_capture(&order->owners, true) || cp_order_find_devices(order, &devices)) return;
+    if (cp_owners_check_no_capture(&order->owners, true) || cp_order_find_devices(order, order->device, &devices))
+        return;
     cp_timeline_record(&order->timeline, order->tick, devices, CP_ALL_STREAMS);
 }
 

@@ -57,35 +57,29 @@ static void end_wait(cp_pool *pool, cp_status status) {
     pthread_cond_broadcast(&pool->awake);
 }
 
-static cp_status find_devices(const cp_pool *pool, uint64_t *devices) {
-    uint64_t in_use = 0;
-    int device = cp_pool_working_device(pool);
-    if (device >= 0) CP_TRY(cp_find_devices_in_use(device, &in_use));
-    CP_TRY(cp_order_find_devices(&pool->order, devices));
-    *devices |= in_use;
-    if (!pool->lost && device >= 0) return CP_OK;
-    /* A wait must not bring back a context that was reset, nor make one for pageable memory. */
-    uint64_t active;
-    CP_TRY(cp_find_active_devices(&active));
-    *devices &= active;
-    return CP_OK;
-}
-
-cp_status cp_pool_wait(cp_pool *pool, const cp_caller *caller, const cp_owner *only) {
+cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices, const cp_owner *only) {
     cp_order *order = &pool->order;
-    if (caller && caller->capturing) return CP_CAPTURING;
     if (!pool->lost) CP_TRY(cp_owners_check_no_capture(&order->owners, false));
-    uint64_t tick = order->tick, devices;
-    CP_TRY(find_devices(pool, &devices));
+    uint64_t tick = order->tick, active;
+    CP_TRY(cp_find_active_devices(&active));
+    devices &= active; /* a wait must not bring back a context that was reset */
     if (devices) {
         begin_wait(pool);
         cp_status status = cp_wait_for(devices);
+        if (!status && pool->device >= 0) cp_wait_briefly_for(active & ~devices);
         end_wait(pool, status);
         CP_TRY(status);
     }
     cp_order_synced(order, tick, only);
     cp_space_note_wait(&pool->space);
     return CP_OK;
+}
+
+cp_status cp_pool_wait(cp_pool *pool, const cp_caller *caller, const cp_owner *only) {
+    if (caller && caller->capturing) return CP_CAPTURING;
+    uint64_t devices;
+    CP_TRY(cp_order_find_devices(&pool->order, cp_pool_working_device(pool), &devices));
+    return cp_pool_wait_for(pool, devices, only);
 }
 
 /* Only a poll or a wait forgets an owner, so the timeline outlasts this one. A free may record the fence's event again

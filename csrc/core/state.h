@@ -8,17 +8,17 @@
 struct cp_pool {
     pthread_mutex_t lock;
     unsigned generation;
-    bool waiting;    /* a thread has let go of the lock to wait for the GPU: frees go on, all else waits for `awake` */
-    bool may_reset;  /* the context may be reset at any time */
-    bool lost;       /* it was */
-    bool owes_trim;  /* cache_limit could not be enforced when it was passed */
-    bool overflowed; /* a request has needed host memory since the last trim */
-    int device;      /* -1 for host memory */
+    bool waiting;   /* a thread has let go of the lock to wait for the GPU: frees go on, all else waits for `awake` */
+    bool may_reset; /* the context may be reset at any time */
+    bool lost;      /* it was */
+    bool owes_trim; /* cache_limit could not be enforced when it was passed */
+    int device;     /* -1 for host memory */
     uint32_t last_thread;
     atomic_uint news, reported_news; /* what the user should be warned of, and what has been passed on */
     cp_owner *legacy;
     cp_span *just_freed; /* not yet on its free list; always NULL for whoever got the lock from a function here */
     uint64_t context_id;
+    uint64_t known_overflow; /* up to these host bytes, a request overflows without the caller's making room first */
     size_t owners_at_poll;
     cp_counters counters;
     cp_heap heap;
@@ -54,5 +54,7 @@ cp_status cp_pool_find_block(cp_pool *pool, uint64_t address, cp_span **block);
 /* Waits for all work that may touch the pool's memory, and makes what was freed idle. With `only`, the other streams
  * keep their free lists. */
 cp_status cp_pool_wait(cp_pool *pool, const cp_caller *caller, const cp_owner *only);
+/* The same, for a caller that knows the devices. The other active ones get only a brief wait. */
+cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices, const cp_owner *only);
 /* Waits for the oldest fence, which a capture allows. False if there is none, or the driver fails. */
 bool cp_pool_wait_for_fence(cp_pool *pool, const cp_caller *caller);

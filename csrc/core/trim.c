@@ -47,7 +47,7 @@ cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
     cp_owners_sweep(&pool->order.owners, false);
     if (!status) {
         cp_policy_note_trim(&pool->policy, pool->counters.live_bytes);
-        pool->overflowed = false;
+        pool->known_overflow = 0;
     }
     cp_pool_unlock(pool);
     return status == CP_CAPTURING ? CP_OK : status;

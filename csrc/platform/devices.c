@@ -82,8 +82,21 @@ cp_status cp_adopt_context(int device) {
 
 /* Waiting */
 
+static pthread_key_t at_thread_exit;
+
+/* A thread that has ended drives no device. */
+static void forget_thread(void *serial) {
+    for (int device = 0; device < CP_MAX_DEVICES; device++) {
+        unsigned expected = (unsigned)(uintptr_t)serial;
+        atomic_compare_exchange_strong(&last_thread[device], &expected, 0);
+    }
+}
+
+__attribute__((constructor)) static void watch_threads(void) { pthread_key_create(&at_thread_exit, forget_thread); }
+
 void cp_note_allocating_thread(int device) {
     cp_thread_info *thread = cp_this_thread();
+    if (!thread->devices) pthread_setspecific(at_thread_exit, (void *)(uintptr_t)thread->serial);
     thread->devices |= cp_bit(device);
     atomic_store_explicit(&last_thread[device], thread->serial, memory_order_relaxed);
     /* The thread's other devices learn of this one too. */
@@ -130,6 +143,26 @@ cp_status cp_wait_for(uint64_t devices) {
     }
     cp_captures_let_go();
     return status;
+}
+
+static void watch_for_a_while(int device) {
+    void *event;
+    if (cp_check_no_capture() || cp_cu.EventCreate(&event, CU_EVENT_NO_TIMING)) return;
+    bool recorded = cp_cu.CtxRecordEvent(cp_primary_context(device), event) == 0;
+    /* The pauses grow by a quarter each, and come to about a second. */
+    for (uint64_t pause = 20000; recorded && pause < 200000000 && cp_cu.EventQuery(event); pause += pause / 4)
+        cp_pause(pause);
+    if (cp_cu.EventDestroy(event)) cp_cu.EventDestroy(event);
+}
+
+void cp_wait_briefly_for(uint64_t devices) {
+    cp_captures_hold();
+    CP_FOR_EACH_DEVICE (device, devices) {
+        cp_scope scope;
+        if (!cp_enter(&scope, device)) watch_for_a_while(device);
+        cp_leave(&scope);
+    }
+    cp_captures_let_go();
 }
 
 cp_status cp_wait_for_devices(void) {

@@ -18,3 +18,5 @@ cp_status cp_find_devices_in_use(int device, uint64_t *devices);
 
 /* Blocks until those devices are idle. CP_CAPTURING if that would spoil a capture. */
 cp_status cp_wait_for(uint64_t devices);
+/* Gives each device a second to finish what is queued on it now. That covers a copy, and cannot hang. */
+void cp_wait_briefly_for(uint64_t devices);

@@ -11,7 +11,12 @@ static uint64_t monotonic_clock(void) {
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
+static void sleep_for(uint64_t nanoseconds) {
+    nanosleep(&(struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)}, NULL);
+}
+
 cp_driver_table cp_cu;
+void (*cp_pause)(uint64_t) = sleep_for;
 uint64_t (*cp_clock)(void) = monotonic_clock;
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool found;
@@ -59,7 +64,10 @@ static cp_status load(void) {
     if (capture_info_v3) cp_cu.StreamGetCaptureInfo = capture_info;
     /* The simulator's calls take simulated time. */
     uint64_t (*simulated_clock)(void) = dlsym(library, "cusim_clock");
-    if (simulated_clock) cp_clock = simulated_clock;
+    if (simulated_clock) {
+        cp_clock = simulated_clock;
+        cp_pause = dlsym(library, "cusim_advance");
+    }
     int version = 0, result = cp_cu.DriverGetVersion(&version);
     if (result ? result == CU_UNSUPPORTED : version < 12000)
         return cp_fail(CP_NO_DRIVER, "the CUDA driver is older than CUDA 12");

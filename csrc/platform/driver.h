@@ -107,6 +107,7 @@ cp_status cp_driver_status(const char *call, int result);
 
 /* Nanoseconds, for timing the driver's calls. */
 extern uint64_t (*cp_clock)(void);
+extern void (*cp_pause)(uint64_t nanoseconds);
 
 /* 0 until the driver has started. */
 int cp_device_count(void);

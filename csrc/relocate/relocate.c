@@ -19,8 +19,15 @@ typedef struct {
     bool all_on_host; /* for now, because the device has no room */
 } layout;
 
+/* Live, or a graph's. A graph can be destroyed at any moment, and the answer must not change while memory moves. So
+ * what a graph held counts until the pool has taken it back. */
 static bool is_in_use(const cp_space *space, const cp_span *span) {
-    return cp_is_mapped(space, span) && !cp_is_reclaimable(space, span);
+    if (!cp_is_mapped(space, span) || cp_is_idle(space, span)) return false;
+    if (span->state == CP_FREE) return cp_is_graph(cp_owner_of(span->list));
+    CP_FOR_EACH_USE (use, span) {
+        if (cp_is_graph(use->owner)) return true;
+    }
+    return span->state == CP_LIVE || span->forever;
 }
 
 static cp_span *span_at(cp_span *near, uint64_t address) {
@@ -113,13 +120,15 @@ static cp_status rebuild(cp_space *space, cp_chunk *old, cp_span *used, layout p
         cp_space_note_wait(space);
         return cp_space_unmap_deferred(space, SIZE_MAX);
     }
-    /* If the copies may still be running, the pieces stay live in name until a later wait. */
+    /* If the copies may still be running, the pieces have to wait like any freed block. */
+    space->order->tick++;
     for (cp_chunk *piece = pieces; piece; piece = piece->next) {
-        space->order->tick++;
-        cp_order_hold(space->order, piece->span);
+        if (copied)
+            cp_order_hold(space->order, piece->span);
+        else
+            cp_order_discard(space->order, piece->span);
     }
-    if (copied) return status;
-    cp_order_synced(space->order, space->order->tick, NULL);
+    if (copied) return CP_DRIVER_ERROR;
     CP_TRY(cp_space_release(space, 0, false));
     return status;
 }
@@ -296,7 +305,9 @@ typedef struct {
 
 /* The rebuilding takes every span that is not in use for idle, so no block may have been freed since the wait. */
 static cp_status wait_until_still(cp_pool *pool) {
-    do CP_TRY(cp_pool_wait(pool, NULL, NULL));
+    uint64_t active;
+    CP_TRY(cp_find_active_devices(&active));
+    do CP_TRY(cp_pool_wait_for(pool, active, NULL)); /* no other thread is at work, so no device can hang on one */
     while (cp_order_waiting_bytes(&pool->order, NULL));
     return CP_OK;
 }
@@ -305,11 +316,15 @@ static cp_status run(cp_pool *pool, task *job) {
     cp_space *space = &pool->space;
     uint64_t held = pool->backing.held;
     CP_TRY(wait_until_still(pool));
+    /* A pool that is over its limit may still shrink, by way of copies that fit in what it holds. */
+    uint64_t limit = space->limit;
+    if (limit && job->kind != RESTORE) space->limit = CP_MAX(limit, held);
     cp_status status = cp_captures_hold() ? CP_CAPTURING : cp_space_release(space, 0, false);
     if (!status && job->kind == COMPACT) status = compact(space, cp_excess(held, job->wanted));
     if (!status && job->kind == MAKE_HEADROOM) status = make_headroom(space);
     if (!status && (job->kind == OFFLOAD || job->kind == RESTORE))
         status = move_blocks(pool, job->addresses, job->count, job->kind == OFFLOAD);
+    space->limit = limit;
     update_zones(space);
     if (!status) status = cp_space_release(space, 0, false); /* the spare addresses */
     cp_captures_let_go();

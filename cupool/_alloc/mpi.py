@@ -11,6 +11,7 @@ from pathlib import Path
 from cupool._alloc.base import Allocator, allocators
 from cupool._alloc.options import Options
 from cupool._native import ffi, lib
+from cupool._util.frames import calling_line
 from cupool._util.imports import when_imported
 
 _MODULES = {"mpi4py": "mpi4py", "ucp": "UCX", "ucxx": "UCX", "kvikio": "KvikIO"}
@@ -28,7 +29,7 @@ def choose_backend(options: Options) -> Options:
 
 def warn_once() -> None:
     """Warn if one of the libraries meets the vmm backend: now, or when it is imported."""
-    _warn_if_met(stacklevel=4)
+    _warn_if_met()
     _watch_imports()
 
 
@@ -54,17 +55,17 @@ def _watch_imports() -> None:
         when_imported(module, _warn_if_met)
 
 
-def _warn_if_met(stacklevel: int = 3) -> None:
+def _warn_if_met() -> None:
     global _warned
     library = None if _warned else _loaded()
     if library and any(map(_may_use_vmm, allocators())):
         _warned = True
-        warnings.warn(
+        warnings.warn_explicit(
             f"cupool has chosen the vmm backend, and this process has loaded {library}, whose transfers of such memory "
             "may fail or be very slow. Use backend='malloc' or CUPOOL_BACKEND=malloc, or allocate the buffers you "
             "send inside `with cupool.ipc_memory():`.",
             RuntimeWarning,
-            stacklevel=stacklevel,  # the line that imported or allocated
+            *calling_line(),  # the line that imported or allocated
         )
 
 

@@ -24,7 +24,9 @@ def compact(pool: Pool, wanted: int = _EVERYTHING) -> int:
 def compact_for(pool: Pool, size: int, everything: bool) -> tuple[bool, str]:
     """Compact, if that helps a request that has failed. Returns whether any memory was gained, or else why not."""
     gain = lib.cp_pool_compactable(pool._handle())
-    lacking = max(size - pool._survey().available_bytes, 1)
+    now = pool._counters()
+    over_limit = max(now.held_bytes - now.limit, 0) if now.limit else 0
+    lacking = max(size - pool._survey().available_bytes, 1) + over_limit
     if not gain or (gain < lacking and not pool._where()[0]._options.overflow):
         return False, ""
     refusal = _relocate_unasked(pool, _EVERYTHING if everything else -(-lacking // _PAGE) * _PAGE)
@@ -54,7 +56,6 @@ def _relocate_unasked(pool: Pool, wanted: int) -> str:
 
 
 def _relocate_if_alone(allocator: Allocator, device: int, wanted: int) -> str:
-    """The failed request has waited for the GPU already, so no host callback is left that could need the GIL."""
     for _ in range(3):  # an idle thread may wake for a moment between the look and the compaction
         threads = bystanders.positions()
         obstacle = bystanders.obstacle(threads)
@@ -63,7 +64,10 @@ def _relocate_if_alone(allocator: Allocator, device: int, wanted: int) -> str:
                 f"{obstacle} might use the GPU meanwhile. Call pool.compact() at a quiet moment, or vouch for that "
                 'with compact="always"'
             )
-        status = allocator._relocate_with_gil(device, wanted, threads)
+        # A host callback that is still queued would need the GIL, so the GPU is drained without it first.
+        status: int | None = lib.cp_wait_for_devices()
+        if status == lib.CP_OK:
+            status = allocator._relocate_with_gil(device, wanted, threads)
         if status is not None:
             return _refusal(status)
     return "other threads kept running"

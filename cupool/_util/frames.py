@@ -9,8 +9,8 @@ def package_of(frame: FrameType) -> str:
 
 
 def calling_line() -> tuple[str, int]:
-    """The file and line of the innermost caller outside cupool and CuPy."""
+    """The file and line of the innermost caller outside cupool, CuPy and the import system."""
     frame = sys._getframe(1)
-    while frame.f_back and package_of(frame) in ("cupool", "cupy", "cupyx"):
+    while frame.f_back and package_of(frame) in ("cupool", "cupy", "cupyx", "importlib"):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

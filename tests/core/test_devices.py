@@ -262,8 +262,8 @@ def test_a_wait_passes_over_a_gpu_that_another_thread_drives(cupy, sim, make_poo
 
     with ThreadPoolExecutor(1) as thread:
         block, read = thread.submit(other_rank).result()
-    cycle(pool, 8 * M)
-    pool.free_all_blocks()
+        cycle(pool, 8 * M)
+        pool.free_all_blocks()
     assert pool.total_bytes() == 0 and read.values() != {5} and block  # its work, a collective perhaps, is still queued
 
 
@@ -392,3 +392,27 @@ def test_most_of_rlimit_as_is_left_to_the_program():
         """
     )
     assert result.stdout == "True\n"
+
+
+@pytest.mark.parametrize("then", ["trim", "offload", "reuse on another stream"])
+def test_a_peers_read_is_waited_for_though_the_pool_never_saw_it(cupy, sim, then):
+    pool = cupool.MemoryPool("vmm")
+    blocks = [allocate(pool, 8 * M, value=5)]
+    sim.drain()
+
+    def read_there():
+        with cupy.cuda.Device(1):
+            pool.malloc(512)
+            return Read(blocks[0])
+
+    with ThreadPoolExecutor(1) as thread:
+        read = thread.submit(read_there).result()
+        if then == "offload":  # the thread lives on, and drives the peer
+            pool.offload()
+    blocks.clear()
+    if then == "trim":
+        pool.free_all_blocks()
+    with stream():
+        assert contents(allocate(pool, 8 * M, value=6)) == {6}
+    sim.drain()
+    assert read.values() == {5}

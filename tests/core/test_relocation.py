@@ -1,5 +1,6 @@
 """Compaction, overflow and offloading: live memory moves, and its addresses and bytes stay."""
 
+import gc
 import threading
 import warnings
 
@@ -104,6 +105,15 @@ def test_a_request_compacts_only_as_much_as_it_needs(make):
     block = allocate(pool, 60 * M, value=99)
     assert values([*kept, block]) == [*range(1, 41), 99]
     assert pool._counters().copied_bytes <= 24 * M
+
+
+def test_a_pool_over_its_limit_compacts_and_leaves_nothing_on_the_host(make):
+    pool = make(compact="always")
+    kept = scatter(pool)
+    pool.set_limit(200 * M)
+    block = allocate(pool, 20 * M, value=99)
+    assert pool.total_bytes() <= 200 * M and pool.stats().host_bytes == 0
+    assert values([*kept, block]) == [*range(1, 41), 99]
 
 
 def test_the_error_says_when_compaction_was_not_allowed(make, monkeypatch):
@@ -257,6 +267,19 @@ def test_a_job_that_keeps_overflowing_reuses_its_host_chunks_and_does_not_wait(s
     for _ in range(20):
         cycle(pool, 80 * M)
     assert (calls("cuMemCreate"), sim.waits()) == (0, 0) and contents(kept) == {1}
+
+
+def test_garbage_is_still_collected_after_an_overflow(make):
+    pool = make(limit=100 * M, overflow=G)
+    cycle(pool, 110 * M)
+    gc.disable()
+    try:
+        for _ in range(50):
+            garbage = [pool.malloc(10 * M)]
+            garbage.append(garbage)
+    finally:
+        gc.enable()
+    assert pool.stats().host_bytes <= 20 * M and pool._counters().overflowed_bytes <= 30 * M
 
 
 @pytest.mark.parametrize("sizes", [[10 * 1024], [128] * 80])

@@ -21,7 +21,7 @@ MUTATIONS = [
     ("reused_handle", "owners.c", "CU(StreamGetId, handle, &id)", "CP_OK", CORRUPTED),
     ("dead_handle", "reclaim.c", "owner->kind != CP_BORROWED_STREAM", "true", "is destroyed"),
     ("trim_under_unknown_work", "devices.c", "cp_cu.CtxSynchronize()", "0", UNMAPPED),
-    ("trim_under_peer_work", "state.c", "*devices |= in_use;", "", UNMAPPED),
+    ("trim_under_peer_work", "reclaim.c", "CP_TRY(cp_find_devices_in_use(device, devices))", "", UNMAPPED),
     ("peer_access", "backing.c", "if (reads_us) backing", "if (false) backing", "has no access right"),
     ("graph_temporary", "reclaim.c", " || owner->graphs) continue", ") continue", CORRUPTED),
     ("graph_input", "order.c", "if (!cp_open_captures) return CP_OK;", "return CP_OK;", CORRUPTED),

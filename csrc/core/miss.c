@@ -63,10 +63,15 @@ static void bound_waiting_memory(miss *job) {
     if (too_much_waits(job) && cp_pool_wait(job->pool, job->caller, NULL) == CP_OK) try_cache(job);
 }
 
-/* Whether a capture can be seen that nobody announced. */
-static bool is_capturing(const cp_pool *pool) {
-    if (pool->backing.kind == CP_PAGEABLE) return false;
-    return cp_check_no_capture() || cp_owners_check_no_capture(&pool->order.owners, false);
+/* CUDA waits for the GPU when pinned memory is released. So idle memory over the cache limit stays while the caller's
+ * stream is busy, up to a few requests' worth, and while a capture can be seen. */
+static bool should_release_host_memory(const miss *job) {
+    const cp_pool *pool = job->pool;
+    uint64_t excess = cp_excess(pool->order.idle.bytes, pool->space.cache_limit);
+    if (!excess || pool->backing.kind != CP_PINNED) return excess && pool->device < 0;
+    if (cp_check_no_capture() || cp_owners_check_no_capture(&pool->order.owners, false)) return false;
+    const cp_owner *stream = job->caller->stream;
+    return !stream || excess > 4 * job->request.size || cp_cu.StreamQuery(stream->handle) == 0;
 }
 
 /* Upkeep that is left for a miss. If it fails, the miss goes on without it. */
@@ -77,8 +82,7 @@ static void tidy(miss *job) {
         cp_pool_wait(pool, job->caller, job->request.owner);
     if (!cp_captures_hold() && !job->caller->capturing) {
         cp_space_unmap_deferred(space, UNMAPS_PER_MISS);
-        /* Idle host memory needs no wait of the pool's before its release. */
-        if (pool->device < 0 && pool->order.idle.bytes > space->cache_limit && !is_capturing(pool))
+        if (should_release_host_memory(job))
             cp_space_release(space, pool->backing.held - (pool->order.idle.bytes - space->cache_limit), false);
     }
     cp_captures_let_go();

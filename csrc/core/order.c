@@ -104,15 +104,15 @@ static void join_captures_of_owners(cp_order *order, cp_span *block, const cp_ow
     }
 }
 
-static bool is_in_live_graph(const cp_span *block) {
+static bool is_in_live_graph(const cp_order *order, const cp_span *block) {
     CP_FOR_EACH_USE (use, block) {
-        if (cp_is_live_graph(use->owner)) return true;
+        if (cp_is_live_graph(use->owner) && use->owner != cp_order_group_of(order, block)) return true;
     }
     return block->forever;
 }
 
 bool cp_order_keeps_for_graph(const cp_order *order, const cp_span *span) {
-    if (span->state != CP_FREE) return is_in_live_graph(span);
+    if (span->state != CP_FREE) return is_in_live_graph(order, span);
     return span->list != &order->idle && cp_is_live_graph(cp_owner_of(span->list));
 }
 
@@ -143,7 +143,7 @@ cp_status cp_order_begin(cp_order *order, cp_span *block, const cp_caller *calle
 /* Freeing */
 
 void cp_order_hold(cp_order *order, cp_span *block) {
-    bool captured = is_in_live_graph(block);
+    bool captured = is_in_live_graph(order, block);
     cp_span **list = captured ? &order->captured : &order->pending;
     block->state = CP_PENDING;
     block->next_pending = *list;

@@ -40,6 +40,12 @@ static inline void cp_set_first_owner(cp_span *block, cp_owner *owner) {
     if (owner->live_bytes > owner->peak_bytes) owner->peak_bytes = owner->live_bytes;
 }
 
+/* The living group of graphs that made the block, or NULL. After its free and a fence, it is more of their scratch. */
+static inline cp_owner *cp_order_group_of(const cp_order *order, const cp_span *block) {
+    cp_owner *owner = order->device >= 0 && !block->any_stream ? block->owner : NULL;
+    return owner && owner->kind == CP_GRAPH_GROUP && owner->graphs ? owner : NULL;
+}
+
 /* Frees a block that has one owner, which is a stream. cp_order_finish_free must follow before anything else, unless
  * the owner takes the block straight back. */
 static inline void cp_order_start_free(cp_order *order, cp_span *block) {

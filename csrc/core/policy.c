@@ -148,7 +148,7 @@ bool cp_policy_too_much_waits(const cp_policy *policy, uint64_t waiting, bool ta
 
 /* CuPy's pool would reuse these at once. Twice the stream's peak lets one batch be filled while another is read. */
 bool cp_policy_too_much_is_pending(uint64_t pending, uint64_t live, uint64_t peak) {
-    return pending > CP_MIB && pending + live > 2 * CP_MAX(peak, live);
+    return pending > 8 * CP_MIB && pending + live > 2 * CP_MAX(peak, live);
 }
 
 bool cp_policy_too_many_unmaps_wait(size_t deferred, size_t chunks) { return deferred > 4 * chunks + 4096; }

@@ -15,6 +15,11 @@ uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *requester
 
 /* Making memory idle */
 
+static void settle_finished(cp_order *order, cp_span *block) {
+    cp_owner *group = cp_order_group_of(order, block);
+    cp_order_settle(order, block, group ? &group->free_list : &order->idle);
+}
+
 /* A destroyed graph's scratch is idle at once. Its other blocks were used outside it too, so they may have to wait. */
 static void reclaim_from_graphs(cp_order *order) {
     bool any_destroyed = false;
@@ -36,7 +41,7 @@ static void reclaim_from_graphs(cp_order *order) {
         cp_order_hold(order, block);
         if (!finished) continue;
         order->pending = block->next_pending;
-        cp_order_settle(order, block, &order->idle);
+        settle_finished(order, block);
     }
 }
 
@@ -63,7 +68,7 @@ static void reclaim_finished(cp_order *order, const cp_owner *except, const cp_o
         cp_span *block = *link;
         if (has_finished(order, block)) {
             *link = block->next_pending;
-            cp_order_settle(order, block, &order->idle);
+            settle_finished(order, block);
         } else {
             link = &block->next_pending;
         }
@@ -135,7 +140,8 @@ cp_status cp_order_follow(cp_order *order, cp_owner *stream, const cp_fence *fen
             cp_heap_transfer(order->heap, &owner->free_list, fence->tick, &stream->free_list, true);
     for (cp_span **link = &order->pending; *link;) {
         cp_span *block = *link;
-        if (block->freed_at <= fence->tick && (!own_only || block->owner == stream)) {
+        bool wanted = own_only ? block->owner == stream : !cp_order_group_of(order, block);
+        if (wanted && block->freed_at <= fence->tick) {
             *link = block->next_pending;
             cp_order_settle(order, block, &stream->free_list);
         } else {

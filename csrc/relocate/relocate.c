@@ -118,7 +118,8 @@ static cp_status rebuild(cp_space *space, cp_chunk *old, cp_span *used, layout p
     if (!status) {
         finish_swap(space, extent, used, pieces);
         cp_space_note_wait(space);
-        return cp_space_unmap_deferred(space, SIZE_MAX);
+        /* The old chunk is gone, so no caller may take a failure here for a shortage and try it again. */
+        return cp_space_unmap_deferred(space, SIZE_MAX) ? CP_DRIVER_ERROR : CP_OK;
     }
     /* If the copies may still be running, the pieces have to wait like any freed block. */
     space->order->tick++;

@@ -348,3 +348,20 @@ def test_a_capture_that_another_library_announced_keeps_cupys_old_pool_from_trim
     assert old_pool.total_bytes() > 0
     pool.free_all_blocks()
     assert old_pool.total_bytes() == 0
+
+
+def test_an_output_that_is_dropped_becomes_scratch_for_later_captures(sim, make_pool):
+    pool, capturing = make_pool(), stream()
+    with cupool.SharedScratch(), capturing:
+        for value in range(1, 20):
+            capturing.begin_capture()
+            output = allocate(pool, 100 * M, value=value)
+            graph = capturing.end_capture()
+            graph.launch()
+            assert contents(output) == {value}
+            del output
+    assert pool.total_bytes() == 100 * M
+    kept = allocate(pool, 100 * M, value=77)
+    graph.launch(capturing)
+    sim.drain()
+    assert contents(kept) == {77}

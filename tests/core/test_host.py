@@ -202,3 +202,14 @@ def test_pinned_memory_comes_and_goes_beside_a_capture_that_nobody_announced(cup
     runtime.graphDestroy(runtime.streamEndCapture(handle))
     runtime.streamDestroy(handle)
     assert pinned.total_bytes() == 600 * M
+
+
+def test_idle_pinned_memory_is_not_released_while_that_would_wait(cupy, sim, pinned):
+    target = cupy.empty(K, "uint8")
+    for size in (600, 610, 620):
+        target.data.memset_async(0, K)
+        pinned.malloc(size * M)
+        sim.drain()
+    assert sim.waits() == 0
+    pinned.malloc(630 * M)
+    assert pinned.total_bytes() == 630 * M

@@ -116,6 +116,37 @@ def test_a_pool_over_its_limit_compacts_and_leaves_nothing_on_the_host(make):
     assert values([*kept, block]) == [*range(1, 41), 99]
 
 
+def test_a_failure_after_the_swap_is_not_taken_for_a_shortage(sim, make):
+    pool = make()
+    kept = scatter(pool, 3)
+    pool.free_all_blocks()
+    sim.fail("cuMemUnmap", 2, error=2)
+    with pytest.raises(cupool.DriverError, match="cuMemUnmap"):
+        pool.compact()
+    assert values(kept) == [1, 2, 3]
+
+
+def test_a_graph_may_be_destroyed_while_its_memory_moves(sim, make):
+    pool, capturing = make(), stream()
+    kept, inputs = scatter(pool), [pool.malloc(6 * M) for _ in range(40)]
+    with capturing:
+        capturing.begin_capture()
+        while inputs:
+            write(inputs.pop(), 1)
+        graphs = [capturing.end_capture()]
+
+    def drop_the_graph_midway(start):
+        while calls("cuMemUnmap") < start + 6:
+            pass
+        graphs.clear()
+
+    thread = threading.Thread(target=drop_the_graph_midway, args=[calls("cuMemUnmap")], daemon=True)
+    thread.start()
+    pool.offload()
+    thread.join()
+    assert values(kept) == list(range(1, 41))
+
+
 def test_the_error_says_when_compaction_was_not_allowed(make, monkeypatch):
     monkeypatch.setenv("CUPOOL_COMPACT", "never")
     pool = make()

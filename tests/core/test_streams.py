@@ -306,7 +306,7 @@ def test_a_range_passes_on_only_after_the_work_of_streams_that_the_pool_never_sa
     assert [read.values() for read in reads] == [{1}, {2}, {3}]
 
 
-@pytest.mark.parametrize("size", [2 * M, 100 * M])
+@pytest.mark.parametrize("size", [10 * M, 100 * M])
 @pytest.mark.parametrize("host_keeps_step", [True, False])
 def test_double_buffering_holds_a_few_batches_whichever_stream_lags(cupy, sim, make_pool, size, host_keeps_step):
     pool, upload, previous, reads = make_pool(), stream(), None, []

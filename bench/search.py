@@ -146,11 +146,12 @@ def main() -> bool:
     parser.add_argument("--seed", type=int, nargs="+", help="these seeds only")
     parser.add_argument("--only", choices=["fit", "held", "time", "rule"])
     parser.add_argument("--shrink", type=int, default=2, metavar="N", help="how many programs of each kind to shrink")
+    parser.add_argument("--compact", action="store_true", help="let cupool move live memory")
     parser.add_argument("--run", metavar="FILE")
     given = parser.parse_args()
 
     _machine.Simulator()
-    ours = _contenders.cupool()
+    ours = _contenders.cupool(compact="always" if given.compact else "never")
     with _run.quick_collections():
         if given.run:
             return run_file(given.run, ours)

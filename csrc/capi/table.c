@@ -18,7 +18,8 @@ static cp_allocation *probe(const cp_table *table, uint64_t address) {
 cp_status cp_table_reserve(cp_table *table) {
     if (2 * (table->promised + 1) > table->room) {
         cp_table larger = {NULL, table->promised, CP_MAX(64, 2 * table->room)};
-        if (!(larger.slots = cp_new(larger.room * sizeof *larger.slots))) return CP_NO_HOST_MEMORY;
+        larger.slots = cp_new(larger.room * sizeof *larger.slots);
+        if (!larger.slots) return CP_NO_HOST_MEMORY;
         for (size_t slot = 0; slot < table->room; slot++)
             if (table->slots[slot].address) cp_table_add(&larger, table->slots[slot]);
         free(table->slots);

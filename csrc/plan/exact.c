@@ -321,7 +321,8 @@ Outcome exact_pack(Exact *x, const int32_t *order, int64_t capacity, int64_t fai
         sound = try_next_branch(x, &x->choices[depth - 1], &cause);
         if (sound) continue;
         failures--;
-        if (!(depth = jump_back(x, depth, cause))) return EXACT_IMPOSSIBLE;
+        depth = jump_back(x, depth, cause);
+        if (!depth) return EXACT_IMPOSSIBLE;
     }
     while (depth) undo(x, &x->choices[--depth]);
     return outcome;

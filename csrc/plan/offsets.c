@@ -73,7 +73,8 @@ static void split(Job *job, Layout *layout) {
         int32_t end = items[rest.from].end;
         for (; slice.to < rest.to && items[slice.to].first < end; slice.to++) end = MAX(end, items[slice.to].end);
         budget -= slice.to - slice.from;
-        if ((rest.from = slice.to) < rest.to) stack[depth++] = rest;
+        rest.from = slice.to;
+        if (rest.from < rest.to) stack[depth++] = rest;
         if (!layout->aligned && budget > 0 && peel(layout, &slice, end))
             stack[depth++] = slice;
         else
@@ -91,7 +92,7 @@ static void publish(const Layout *layout, const Part *part, int64_t *result) {
 /* The parts form a heap with the highest first. */
 static void sift_down(Layout *layout, int32_t at) {
     Part *parts = layout->parts, moved = parts[at];
-    for (int32_t child; (child = 2 * at + 1) < layout->part_count; at = child) {
+    for (int32_t child = 2 * at + 1; child < layout->part_count; at = child, child = 2 * at + 1) {
         child += child + 1 < layout->part_count && top_of(&parts[child + 1]) > top_of(&parts[child]);
         if (top_of(&parts[child]) <= top_of(&moved)) break;
         parts[at] = parts[child];

@@ -28,8 +28,9 @@ static void revoke_access(struct region *region, int device) {
 /* Virtual memory belongs to no context, so it stays until it is unmapped and released. But after the primary context's
  * end nothing may use it. */
 void sim_destroy_memory(CUcontext context) {
-    struct region *region;
-    for (uint64_t end = UINT64_MAX; end && (region = sim_region_in(0, end));) {
+    for (uint64_t end = UINT64_MAX; end;) {
+        struct region *region = sim_region_in(0, end);
+        if (!region) return;
         end = region->span.start;
         if (region->type == REGION_MAPPED && sim_is_primary(context)) revoke_access(region, sim_device_of(context));
         if (region->context == context) release(region);

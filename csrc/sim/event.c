@@ -34,7 +34,7 @@ static void destroy(uintptr_t handle) {
 }
 
 void sim_destroy_events(CUcontext context) {
-    for (uintptr_t handle = 0; (handle = sim_next_open(KIND_EVENT, handle));)
+    for (uintptr_t handle = sim_next_open(KIND_EVENT, 0); handle; handle = sim_next_open(KIND_EVENT, handle))
         if (((struct event *)sim_object(KIND_EVENT, handle))->context == context) destroy(handle);
 }
 

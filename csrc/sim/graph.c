@@ -21,7 +21,8 @@ struct share {
 static struct user_object *dead;
 
 static void release(struct user_object *object, unsigned count) {
-    if ((object->references -= count)) return;
+    object->references -= count;
+    if (object->references) return;
     sim_close(KIND_USER_OBJECT, object->handle);
     object->next_dead = dead;
     dead = object;
@@ -87,7 +88,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph handle, un
     (void)flags;
     struct graph *graph;
     TRY(find_finished_graph(KIND_GRAPH, handle, &graph));
-    if (!(*executable = (CUgraphExec)sim_open(KIND_EXECUTABLE, graph))) return CUDA_ERROR_OUT_OF_MEMORY;
+    *executable = (CUgraphExec)sim_open(KIND_EXECUTABLE, graph);
+    if (!*executable) return CUDA_ERROR_OUT_OF_MEMORY;
     graph->references++;
     return CUDA_SUCCESS;
 }

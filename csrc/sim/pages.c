@@ -82,7 +82,7 @@ static struct region *place_in_shared_page(struct shelf *shelf, uint64_t size) {
         while (node < shelf->room) node = 2 * node + (shelf->gaps[2 * node] < count);
         struct pages *page = shelf->pages[node - shelf->room];
         unsigned longest = 0;
-        for (unsigned start, end = 0; (start = next_unit(page, end, false)) < UNITS;) {
+        for (unsigned start = next_unit(page, 0, false), end; start < UNITS; start = next_unit(page, end, false)) {
             end = next_unit(page, start, true);
             if (end - start >= count) return place(page, (uint64_t)start * UNIT, size);
             if (end - start > longest) longest = end - start;
@@ -102,7 +102,8 @@ struct region *sim_allocate(int device, uint64_t size) {
     struct pages *pages = calloc(1, sizeof *pages + (small ? UNITS / 8 : 0));
     if (pages && sim_claim_space(&pages->space, chunk->size, PAGE, 0)) {
         pages->chunk = chunk;
-        if (!(region = place(pages, 0, size))) sim_release_space(&pages->space);
+        region = place(pages, 0, size);
+        if (!region) sim_release_space(&pages->space);
     }
     if (!region) free(pages);
     if (region) sim_pay_allocation(chunk->size, false);

@@ -85,7 +85,7 @@ static void destroy(uintptr_t handle) {
 }
 
 void sim_destroy_streams(CUcontext context) {
-    for (uintptr_t handle = 0; (handle = sim_next_open(KIND_STREAM, handle));)
+    for (uintptr_t handle = sim_next_open(KIND_STREAM, 0); handle; handle = sim_next_open(KIND_STREAM, handle))
         if (((struct stream *)sim_object(KIND_STREAM, handle))->context == context) destroy(handle);
 }
 

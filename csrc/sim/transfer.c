@@ -118,7 +118,8 @@ static CUresult stage(struct transfer *transfer) {
         return CUDA_SUCCESS;
     }
     uint64_t size = extent(transfer, &transfer->from);
-    if (!(transfer->staging = malloc(size))) return CUDA_ERROR_OUT_OF_MEMORY;
+    transfer->staging = malloc(size);
+    if (!transfer->staging) return CUDA_ERROR_OUT_OF_MEMORY;
     memcpy(transfer->staging, (void *)(uintptr_t)transfer->from.address, size);
     transfer->from.address = (uintptr_t)transfer->staging;
     return CUDA_SUCCESS;

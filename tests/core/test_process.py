@@ -1,14 +1,19 @@
 """Threads, the collector, fork, exit and the life of a pool."""
 
+import ast
 import contextlib
 import functools
 import gc
 import random
 import threading
+from pathlib import Path
 
 import pytest
 from blocks import G, K, M, OutOfMemoryError, Read, allocate, contents, cycle, disjoint, stream, write
 from support import run_python
+
+import cupool
+from cupool._native import lib
 
 pytestmark = pytest.mark.sanitized
 
@@ -172,4 +177,13 @@ def test_a_host_callback_can_free_a_block_during_a_trim(sim, make_pool):
     run_threads(pool.free_all_blocks)
     assert pool.used_bytes() == 0
     # A callback may not call CUDA at all, but a free cannot know where it runs. It does nothing but ask.
-    assert {violation.split(":")[0] for violation in sim.violations()} <= {"cuCtxGetCurrent", "cuDeviceGetCount"}
+    # CuPy's runtime asks for the version if this is the first error that it has to name.
+    questions = {"cuCtxGetCurrent", "cuDeviceGetCount", "cuDriverGetVersion"}
+    assert {violation.split(":")[0] for violation in sim.violations()} <= questions
+
+
+def test_the_stub_declares_exactly_what_the_core_has():
+    stub = ast.parse(Path(cupool.__file__).with_name("_core.pyi").read_text())
+    (library,) = (node for node in stub.body if getattr(node, "name", "") == "_Library")
+    declared = {node.name for node in library.body if isinstance(node, ast.FunctionDef)}
+    assert declared == {name for name in dir(lib) if name.startswith("cp_")}

@@ -38,8 +38,10 @@ void cp_policy_note_miss(cp_policy *policy, uint64_t live, uint64_t now) {
     policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
     policy->wanted_live = live;
     /* While moves are cheap they repair any fragmentation. Once they are not, results that live long must be kept out
-     * of the ranges that large temporaries come back to. */
-    if (live && is_running_low(policy)) policy->medium_up_to = cp_policy_standard_chunk(policy) / 2;
+     * of the ranges that large temporaries come back to. After a trim those may get one chunk each, and then even a
+     * sizeable result would pin many times its size. */
+    uint64_t medium = CP_MAX(cp_policy_standard_chunk(policy) / 2, policy->released_from / 32);
+    if (live && is_running_low(policy)) policy->medium_up_to = medium;
     if (now <= policy->credited_at) return;
     policy->credit = CP_MIN(policy->credit + (double)(now - policy->credited_at) * policy->move_budget, burst(policy));
     policy->credited_at = now;

@@ -4,7 +4,9 @@ import ctypes
 import random
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -407,8 +409,11 @@ def test_a_peers_read_is_waited_for_though_the_pool_never_saw_it(cupy, sim, then
 
     with ThreadPoolExecutor(1) as thread:
         read = thread.submit(read_there).result()
+        task = Path("/proc/self/task", str(thread.submit(threading.get_native_id).result()))
         if then == "offload":  # the thread lives on, and drives the peer
             pool.offload()
+    while task.exists():  # a join returns a moment before the thread has ended
+        time.sleep(0.001)
     blocks.clear()
     if then == "trim":
         pool.free_all_blocks()

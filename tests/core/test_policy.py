@@ -108,3 +108,13 @@ def test_tiles_of_just_over_half_a_page_are_packed_end_to_end():
     pool = cupool.MemoryPool()
     tiles = [pool.malloc(1_100_000) for _ in range(1000)]
     assert pool.total_bytes() <= 1.1 * len(tiles) * 1_100_000
+
+
+def test_the_results_of_a_program_that_trims_in_every_step_do_not_pin_its_temporaries(sim):
+    sim.configure(costs="typical")
+    pool, results = cupool.MemoryPool(), []
+    for _ in range(25):
+        pool.malloc(12 * G)
+        results.append(pool.malloc(200 * M))
+        pool.free_all_blocks()
+    assert pool.total_bytes() <= 1.1 * len(results) * 200 * M

@@ -4,7 +4,7 @@ import gc
 import signal
 
 import pytest
-from support import ON_GPU
+from support import ON_GPU, unwind_contexts
 
 import cupool.sim
 
@@ -55,9 +55,13 @@ def cupy():
 
 @pytest.fixture
 def sim():
-    """`cupool.sim`, freshly reset. The test fails on any violation that it does not take with `sim.violations()`."""
+    """`cupool.sim`, freshly reset.
+
+    The test fails on any violation that it does not take with `sim.violations()`, and on a context left pushed.
+    """
     cupool.sim.enable(devices=DEVICES)
     cupool.sim.reset()
+    unwind_contexts()
     gc.collect()
     _reset_cupy()
     cupool.sim.reset()
@@ -67,6 +71,9 @@ def sim():
     violations = cupool.sim.violations()
     cupool.sim.enable(devices=DEVICES)
     cupool.sim.reset()
+    pushed = unwind_contexts()
+    if pushed:
+        violations.append(f"{pushed} contexts were pushed and not popped")
     if violations:
         pytest.fail("the driver's rules were broken:\n" + "\n".join(violations), pytrace=False)
 

@@ -1,5 +1,6 @@
 """Helpers for tests in any folder."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -28,3 +29,14 @@ def run_python(code, env=None, *, args=(), cwd=None, check=True, timeout=400):
     if check and result.returncode:
         raise AssertionError(f"exit status {result.returncode}\n{result.stdout}\n{result.stderr}")
     return result
+
+
+def unwind_contexts():
+    """Leave this thread with its current context and none beneath it. Return the number that were beneath it."""
+    driver, context, stack = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), []
+    while driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and context.value:
+        assert driver.cuCtxPopCurrent_v2(None) == 0
+        stack.append(context.value)
+    if stack:
+        assert driver.cuCtxPushCurrent_v2(ctypes.c_void_p(stack[0])) == 0
+    return len(stack[1:])

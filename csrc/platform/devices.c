@@ -125,8 +125,9 @@ static cp_status wait_for_device(int device) {
     int count = list_extra_contexts(device, contexts);
     for (int i = 0; i < count; i++) {
         CP_TRY(CU(CtxPushCurrent, contexts[i]));
+        cp_scope scope = {.outer = cp_primary_context(device), .pushed = true};
         cp_status status = wait_for_current_context();
-        CP_TRY(CU(CtxPopCurrent, &contexts[i]));
+        cp_leave(&scope);
         CP_TRY(status);
     }
     return wait_for_current_context();

@@ -188,12 +188,12 @@ cp_status cp_enter(cp_scope *scope, int device) {
     return CP_OK;
 }
 
-/* There is nobody to report a failure to, so each step gets a second try. A context that will not go is covered up,
+/* There is nobody to report a failure to, so each step gets a second try. A context that will not pop is replaced,
  * or the next allocation would land on its device. */
 void cp_leave(cp_scope *scope) {
     void *context;
-    if (scope->pushed && cp_cu.CtxPopCurrent(&context) && cp_cu.CtxPopCurrent(&context) && scope->outer)
-        cp_cu.CtxPushCurrent(scope->outer);
+    if (scope->pushed && cp_cu.CtxPopCurrent(&context) && cp_cu.CtxPopCurrent(&context))
+        cp_cu.CtxSetCurrent(scope->outer);
     if (scope->relaxed && cp_cu.ThreadExchangeStreamCaptureMode(&scope->mode))
         cp_cu.ThreadExchangeStreamCaptureMode(&scope->mode);
 }

@@ -320,6 +320,32 @@ def test_work_in_a_context_that_is_not_primary_is_waited_for(cupy, sim, then):
     pool.free_all_blocks()
 
 
+def test_a_failed_pop_after_a_wait_leaves_no_other_context_current(cupy, sim):
+    pool, driver, context = cupool.MemoryPool("vmm"), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    cycle(pool, 8 * M)
+    primary = cupy.cuda.driver.ctxGetCurrent()
+    assert driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
+    cycle(pool, 8 * M)
+    assert driver.cuCtxPopCurrent_v2(None) == 0
+    sim.fail("cuCtxPopCurrent")
+    pool.free_all_blocks()
+    assert (cupy.cuda.driver.ctxGetCurrent(), pool.total_bytes()) == (primary, 0)
+    assert driver.cuCtxDestroy_v2(context) == 0
+
+
+def test_a_thread_with_no_context_keeps_none_when_no_pop_works(cupy, sim):
+    part = cupool.MemoryPool().device(1)
+
+    def allocate_and_look():
+        sim.fail("cuCtxPopCurrent", forever=True)
+        part.malloc(8 * M)
+        sim.fail("cuCtxPopCurrent", 2**62)
+        return cupy.cuda.driver.ctxGetCurrent()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(allocate_and_look).result() == 0
+
+
 def test_a_driver_that_is_not_ready_is_waited_for(sim):
     sim.configure(not_ready=True)
     pool = cupool.MemoryPool()

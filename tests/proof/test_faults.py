@@ -8,6 +8,7 @@ from collections import Counter
 import cupy
 import pytest
 from proof.program import BACKENDS, MIB, MODES, Program
+from support import unwind_contexts
 
 import cupool
 from cupool import sim
@@ -96,8 +97,9 @@ def check_recovery(program):
 
 @pytest.fixture
 def thread_state(sim):
-    """A call that fails for good can leave this thread in relaxed capture mode."""
+    """A call that fails for good can leave this thread in relaxed capture mode, or with contexts pushed."""
     yield
+    unwind_contexts()
     ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(0)))
 
 

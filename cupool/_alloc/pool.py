@@ -253,8 +253,8 @@ class MemoryPool(Allocator, _DeviceMethods):
 
     def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:
         refusal = ""
-        if attempt > 0:
-            compacted, refusal = relocation.compact_for(self.device(device), size, everything=attempt > 1)
+        if attempt != 0:
+            compacted, refusal = relocation.compact_for(self.device(device), size, everything=attempt != 1)
             if compacted:
                 return False
         if attempt >= 0 and self._options.overflow:
@@ -262,7 +262,7 @@ class MemoryPool(Allocator, _DeviceMethods):
                 relocation.make_headroom(self.device(device))
             return True
         if attempt < 0:
-            refusal = f"The request could not overflow to the host: {reason}."
+            refusal = f"The request could not overflow to the host: {reason}. {refusal}".rstrip()
         raise self._out_of_memory(size, device, refusal)
 
     def _out_of_memory(self, size: int, device: int, note: str = "", *, restoring: bool = False) -> Exception:

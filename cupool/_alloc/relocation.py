@@ -27,13 +27,15 @@ def compact_for(pool: Pool, size: int, everything: bool) -> tuple[bool, str]:
     now = pool._counters()
     over_limit = max(now.held_bytes - now.limit, 0) if now.limit else 0
     lacking = max(size - pool._survey().available_bytes, 1) + over_limit
-    if not gain or (gain < lacking and not pool._where()[0]._options.overflow):
+    room_on_host = max((pool._where()[0]._options.overflow or 0) - now.host_bytes, 0)
+    if not gain or gain + room_on_host < lacking:
         return False, ""
     refusal = _relocate_unasked(pool, _EVERYTHING if everything else -(-lacking // _PAGE) * _PAGE)
     if lib.cp_pool_compactable(pool._handle()) < gain:
         return True, ""
     refusal = refusal or "it found no room to copy"
-    return False, f"Compaction would have freed {format_bytes(gain)}, which is enough, but {refusal}."
+    enough = "enough" if gain >= lacking else "enough with the overflow"
+    return False, f"Compaction would have freed {format_bytes(gain)}, which is {enough}, but {refusal}."
 
 
 def make_headroom(pool: Pool) -> None:

@@ -159,6 +159,31 @@ def test_the_error_says_when_compaction_was_not_allowed(make, monkeypatch):
     assert "would have freed" not in str(caught.value) and values(kept) == list(range(1, 41))
 
 
+@pytest.mark.parametrize(
+    ("size", "verdict"),
+    [(60 * M, "which is enough, but"), (250 * M, "which is enough with the overflow, but"), (270 * M, None)],
+)
+def test_the_error_says_so_too_when_the_overflow_was_too_small(make, size, verdict):
+    def attempt(compact):
+        pool = make(compact=compact, overflow=20 * M)
+        kept = scatter(pool)
+        pool.set_limit(320 * M)
+        try:
+            pool.malloc(size)
+        except OutOfMemoryError as error:
+            return str(error)
+        finally:
+            assert values(kept) == list(range(1, 41))
+
+    message = attempt("never")
+    assert "could not overflow" in message
+    if verdict:
+        assert f'would have freed 240.00 MiB, {verdict} the option is compact="never"' in message
+        assert attempt("always") is None
+    else:
+        assert "would have freed" not in message and attempt("always")
+
+
 def test_nothing_moves_during_a_capture(make):
     pool, capturing = make(compact="always"), stream()
     kept = scatter(pool)

@@ -95,10 +95,11 @@ bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size) {
 }
 
 /* Packing blocks end to end saves half a page each. But a straddling block that outlives its neighbours pins one page
- * more than it would in CuPy's pool, and all such pages together must stay a small share. The exception is a row
- * of like blocks, such as tiles of 1.1 MiB, where the gaps would cost more than that ever could. */
-bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t gap, uint64_t neighbour) {
-    if (gap > size / 3 && neighbour > size / 2 && neighbour < 2 * size) return true;
+ * more than it would in CuPy's pool, and all such pages together must stay a small share: compaction cannot free
+ * them. The exception is a row of like blocks below the peak, which CuPy's pool too would cut from its cache. */
+bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t neighbour) {
+    bool in_a_row = size < policy->page && neighbour > size / 2 && neighbour < 2 * size;
+    if (in_a_row && policy->wanted_live < policy->peak_live) return true;
     return size >= 64 * policy->page || policy->straddles * policy->page < 8 * CP_MIB + peak(policy) / 36;
 }
 
@@ -120,7 +121,12 @@ uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t n
     /* The next block may use the rest of the last page. That page is then a chunk of its own, so neither pins the
      * other's memory. */
     if (need > page && (unused > CP_MIB || (!few && unused > size / 32))) need -= page;
-    uint64_t most = few ? 1024 * CP_MIB : CP_MIN(cp_policy_standard_chunk(policy), room / 16);
+    uint64_t most = CP_MIN(cp_policy_standard_chunk(policy), room / 16);
+    if (few) {
+        /* Later blocks may use only part of a large chunk, and the rest has to fit beside the peak. */
+        uint64_t spare = cp_excess(CP_MIN(policy->capacity, held + room), CP_MAX(policy->record_live, peak(policy)));
+        most = CP_MAX(most, CP_MIN(1024 * CP_MIB, spare / 8));
+    }
     most = CP_MAX(page, cp_round_down(most, page));
     uint64_t count = (need + most - 1) / most;
     return cp_round_up(need / count, page);

@@ -61,9 +61,8 @@ bool cp_policy_should_share(const cp_policy *policy, uint64_t held);
 uint64_t cp_policy_overshoot(const cp_policy *policy, int zone, uint64_t held);
 /* Whether a new block stays a range of its own after its free, rather than merge with the one before it. */
 bool cp_policy_wants_seam(const cp_policy *policy, uint64_t size);
-/* Whether a block may start in the `gap` that ends the page of a live `neighbour`, if it then lies on one page more
- * than it needs. */
-bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t gap, uint64_t neighbour);
+/* Whether a block may start in the last page of a live `neighbour`, if it then lies on one page more than it needs. */
+bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t neighbour);
 
 /* Sizes */
 

@@ -26,7 +26,7 @@ static bool should_align(const place_search *search, uint64_t address, const cp_
     const cp_chunk *chunk = cp_chunk_at(space->backing, address);
     if (chunk->extent.size > page && cp_end(&chunk->extent) - address < page) return true; /* a sliver would pin it */
     if (offset + size <= cp_round_up(size, page)) return false;
-    return !cp_policy_may_straddle(space->policy, size, page - offset, before->state == CP_LIVE ? before->size : 0);
+    return !cp_policy_may_straddle(space->policy, size, before->state == CP_LIVE ? before->size : 0);
 }
 
 /* A chunk that was made for a whole block can be very large. Another block must not pin it for a part. */

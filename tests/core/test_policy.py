@@ -104,10 +104,13 @@ def test_small_blocks_stay_out_of_the_gaps_between_large_ones():
     assert pool.total_bytes() <= 1.2 * len(kept) * 50_000
 
 
-def test_tiles_of_just_over_half_a_page_are_packed_end_to_end():
+def test_tiles_of_just_over_half_a_page_take_one_page_each_and_pin_no_other():
     pool = cupool.MemoryPool()
     tiles = [pool.malloc(1_100_000) for _ in range(1000)]
-    assert pool.total_bytes() <= 1.1 * len(tiles) * 1_100_000
+    assert pool.total_bytes() <= len(tiles) * 2 * M
+    tiles = tiles[::3]
+    pool.free_all_blocks()
+    assert pool.total_bytes() <= 1.03 * len(tiles) * 2 * M
 
 
 def test_the_results_of_a_program_that_trims_in_every_step_do_not_pin_its_temporaries(sim):

@@ -7,6 +7,8 @@
 
 static uint64_t peak(const cp_policy *policy) { return CP_MAX(policy->peak_live, policy->wanted_live); }
 
+static uint64_t all_time_peak(const cp_policy *policy) { return CP_MAX(policy->record_live, peak(policy)); }
+
 static double burst(const cp_policy *policy) { return policy->move_budget * BURST_NANOSECONDS; }
 
 static bool is_running_low(const cp_policy *policy) {
@@ -108,7 +110,7 @@ bool cp_policy_may_straddle(const cp_policy *policy, uint64_t size, uint64_t nei
 /* A driver call costs about the same for any size, so small chunks waste time. But each live block can pin parts of
  * two chunks, so large ones waste memory. */
 uint64_t cp_policy_standard_chunk(const cp_policy *policy) {
-    uint64_t size = CP_MAX(10 * CP_MIB, CP_MAX(policy->record_live, peak(policy)) / 200);
+    uint64_t size = CP_MAX(10 * CP_MIB, all_time_peak(policy) / 200);
     return CP_MAX(policy->page, cp_round_down(CP_MIN(size, policy->capacity / 768), policy->page));
 }
 
@@ -124,7 +126,7 @@ uint64_t cp_policy_chunk_size(const cp_policy *policy, uint64_t size, uint64_t n
     uint64_t most = CP_MIN(cp_policy_standard_chunk(policy), room / 16);
     if (few) {
         /* Later blocks may use only part of a large chunk, and the rest has to fit beside the peak. */
-        uint64_t spare = cp_excess(CP_MIN(policy->capacity, held + room), CP_MAX(policy->record_live, peak(policy)));
+        uint64_t spare = cp_excess(CP_MIN(policy->capacity, held + room), all_time_peak(policy));
         most = CP_MAX(most, CP_MIN(1024 * CP_MIB, spare / 8));
     }
     most = CP_MAX(page, cp_round_down(most, page));

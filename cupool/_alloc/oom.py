@@ -36,7 +36,7 @@ def out_of_memory(pool: "DevicePool", size: int, note: str = "", *, restoring: b
             restoring=restoring,
             capturing=_is_capturing(),
             earlier_pool_bytes=pool._pool._predecessors.held_bytes(pool.id),
-            overflow_budget=pool._pool._options.overflow or 0,
+            overflow_budget=pool._pool._options.overflow,
         )
         message = _Message(error)
         message.account = _Account(pool, refusal, error)

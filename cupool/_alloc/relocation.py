@@ -27,7 +27,7 @@ def compact_for(pool: Pool, size: int, everything: bool) -> tuple[bool, str]:
     now = pool._counters()
     over_limit = max(now.held_bytes - now.limit, 0) if now.limit else 0
     lacking = max(size - pool._survey().available_bytes, 1) + over_limit
-    room_on_host = max((pool._where()[0]._options.overflow or 0) - now.host_bytes, 0)
+    room_on_host = max(pool._where()[0]._options.overflow - now.host_bytes, 0)
     if not gain or gain + room_on_host < lacking:
         return False, ""
     refusal = _relocate_unasked(pool, _EVERYTHING if everything else -(-lacking // _PAGE) * _PAGE)

@@ -1,4 +1,5 @@
 /* Stream capture, and the calls that it forbids. */
+#include "history.h"
 #include "work.h"
 
 struct capture {
@@ -84,6 +85,7 @@ static CUresult add_node(struct stream *stream, struct node node) {
 CUresult sim_capture_op(struct stream *stream, const struct op *op) {
     struct node node = {.is_work = true, .has_op = op != NULL};
     if (op) node.op = *op;
+    sim_history_see_capture();
     return add_node(stream, node);
 }
 
@@ -186,6 +188,7 @@ CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode) {
     }
     if (!thread_id) thread_id = sim_new_id();
     *graph = (struct graph){.references = 1, .capturing = true};
+    sim_history_add_graph();
     *capture = (struct capture){.next = captures,
                                 .id = sim_new_id(),
                                 .thread = thread_id,

@@ -26,6 +26,7 @@ struct cusim_options {
     uint64_t max_reservation; /* the largest address range granted; 0 for no cap */
     uint64_t address_space;   /* the most that all ranges together may take; 0 for no cap */
     uint64_t host_capacity;   /* bytes for chunks located on the host; 0 for no cap */
+    uint64_t max_mappings;    /* cuMemSetAccess runs out of memory past this many, on all devices; 0 for no cap */
     int devices;
     int peers;          /* the devices can access each other */
     int vmm;            /* the virtual memory calls are supported */

@@ -1,5 +1,6 @@
 /* Graphs, their executables, and the user objects that they own.
  * A captured graph never changes, so an executable is just another reference to it. */
+#include "history.h"
 #include "uploads.h"
 #include "work.h"
 
@@ -51,6 +52,7 @@ void sim_drop_graph(struct graph *graph) {
         if (graph->nodes[i].op.type == OP_TASK) free(graph->nodes[i].op.compute.task);
     free(graph->nodes);
     free(graph);
+    sim_history_drop_graph();
 }
 
 static CUresult find_graph(enum kind kind, const void *handle, struct graph **graph) {

@@ -26,20 +26,27 @@ void *sim_host_pages(uint64_t size) {
     return pages == MAP_FAILED ? NULL : pages;
 }
 
-struct chunk *sim_new_chunk(int device, uint64_t size) {
-    struct chunk *chunk = size <= room(sim_stats.held[device] - managed[device]) ? malloc(sizeof *chunk) : NULL;
+static struct chunk *new_chunk(int device, uint64_t size) {
+    static uint64_t next_page;
+    struct chunk *chunk = malloc(sizeof *chunk);
     if (!chunk) return NULL;
-    *chunk = (struct chunk){.size = size, .references = 1, .device = device};
-    charge(device, size);
+    *chunk = (struct chunk){.size = size, .references = 1, .device = device, .first_page = next_page};
+    next_page += size / PAGE;
+    return chunk;
+}
+
+struct chunk *sim_new_chunk(int device, uint64_t size) {
+    struct chunk *chunk = size <= room(sim_stats.held[device] - managed[device]) ? new_chunk(device, size) : NULL;
+    if (chunk) charge(device, size);
     return chunk;
 }
 
 struct chunk *sim_new_host_chunk(int device, uint64_t size) {
     uint64_t capacity = sim_options.host_capacity ? sim_options.host_capacity : sim_device_addresses.size;
     if (size > capacity || sim_stats.host > capacity - size) return NULL;
-    struct chunk *chunk = malloc(sizeof *chunk);
+    struct chunk *chunk = new_chunk(device, size);
     if (!chunk) return NULL;
-    *chunk = (struct chunk){.size = size, .references = 1, .device = device, .on_host = true};
+    chunk->on_host = true;
     sim_stats.host += size;
     if (sim_stats.host > sim_stats.host_peak) sim_stats.host_peak = sim_stats.host;
     return chunk;
@@ -108,6 +115,8 @@ struct region *sim_new_region(enum region_type type, uint64_t start, uint64_t si
     if (type == REGION_MAPPED) {
         if (chunk->mapped_at && chunk->mapped_at != start) sim_stats.moved += size;
         chunk->mapped_at = start;
+        chunk->mappings++;
+        region->reservation_id = sim_space_at(start)->id;
     }
     if (type != REGION_MAPPED) region->context = sim_top_context();
     sim_tree_insert(&regions, &region->span);
@@ -128,7 +137,7 @@ void sim_drop_region(struct region *region) {
     --*(region->type == REGION_MAPPED ? &sim_stats.mappings : &sim_stats.allocations);
     if (region->type == REGION_MAPPED) {
         sim_unlink_peers(region->device, sim_peers_of(region));
-        region->chunk->unmapped_from = region->span.start;
+        region->chunk->mappings--;
     }
     if (region->chunk) {
         sim_hide(&region->span);
@@ -144,14 +153,4 @@ void sim_drop_region(struct region *region) {
 
 struct region *sim_region_in(uint64_t start, uint64_t size) {
     return (struct region *)sim_tree_overlap(regions, start, size);
-}
-
-/* A graph holds only addresses, so between its launches a range may move to other chunks. A move shows by the data
- * that was copied into the new chunk, or by the old chunk's return. Any other new mapping is memory put to a new use.
- */
-bool sim_is_same_memory(const struct region *region, uint64_t issued, uint64_t launched) {
-    if (region->id < issued) return true;
-    if (region->id > launched || region->type != REGION_MAPPED) return false;
-    if (sim_space_at(region->span.start)->id > issued) return false;
-    return region->chunk->copied_into || region->chunk->unmapped_from == region->span.start;
 }

@@ -18,12 +18,12 @@ enum { CPU_BIT = 1 << CUSIM_MAX_DEVICES };
 struct chunk {
     uint64_t size;
     unsigned references; /* its handle and its regions */
-    int device;          /* for a chunk on the host, the creating thread's device */
+    unsigned mappings;
+    int device; /* for a chunk on the host, the creating thread's device */
     bool rdma, on_host;
-    bool copied_into;
-    uint64_t mapped_at;     /* the address that it took last */
-    uint64_t unmapped_from; /* the address that it left last */
-    unsigned char *bytes;   /* NULL reads as zeros */
+    uint64_t first_page;  /* physical pages are numbered, and no number is given twice */
+    uint64_t mapped_at;   /* the address that it took last */
+    unsigned char *bytes; /* NULL reads as zeros */
 };
 
 /* A piece of device address space: a reservation, or the pages behind cuMemAlloc. */
@@ -42,7 +42,9 @@ struct region {
     struct chunk *chunk;       /* a reference; NULL for host memory */
     uint64_t offset;           /* of span.start in the chunk */
     struct pages *pages;       /* ALLOCATED only */
-    unsigned readers, writers; /* MAPPED only; one bit per device, and CPU_BIT */
+    uint64_t reservation_id;   /* this and the rest are for MAPPED only */
+    unsigned readers, writers; /* one bit per device, and CPU_BIT */
+    bool has_page_tables;      /* from its first cuMemSetAccess on */
 };
 
 static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
@@ -78,14 +80,15 @@ void sim_drop_region(struct region *region);
 struct region *sim_region_in(uint64_t start, uint64_t size);
 static inline struct region *sim_region_at(uint64_t address) { return sim_region_in(address, 1); }
 
+/* The number of the physical page behind an address in a mapping. Aliases have it in common. */
+static inline uint64_t sim_physical_page(const struct region *region, uint64_t address) {
+    return region->chunk->first_page + (address - region->span.start) / PAGE;
+}
+
 /* The devices, other than its own, that a device mapping is open to. */
 static inline unsigned sim_peers_of(const struct region *region) {
     return region->chunk->on_host ? 0 : region->readers & ~(1u << region->device);
 }
-
-/* Whether work may use this region, which is at an address that was valid when it was issued. `issued` is the id drawn
- * then, and `launched` the id drawn when its graph was launched, or 0. */
-bool sim_is_same_memory(const struct region *region, uint64_t issued, uint64_t launched);
 
 /* ---- pages.c */
 

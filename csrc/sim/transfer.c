@@ -1,6 +1,6 @@
 /* Copies and memsets. Their addresses are checked twice: when they are issued, and again when they run. */
 #include "compute.h"
-#include "memory.h"
+#include "history.h"
 #include "uploads.h"
 #include "work.h"
 
@@ -20,7 +20,8 @@ static const char *objection(const struct transfer *transfer, const struct side 
     for (uint64_t at = side->address, left = extent(transfer, side);;) {
         const struct region *region = sim_region_at(at);
         if (!region) return "is not mapped";
-        if (!sim_is_same_memory(region, transfer->stamp, transfer->launched))
+        uint64_t here = span_end(&region->span) - at;
+        if (!sim_is_same_memory(region, at, left < here ? left : here, transfer->stamp, transfer->launched))
             return "was unmapped or freed, and now holds other memory";
         unsigned allowed = side == &transfer->to ? region->writers : region->readers;
         if (region->type == REGION_MAPPED && !(allowed >> side->device & 1))
@@ -29,7 +30,6 @@ static const char *objection(const struct transfer *transfer, const struct side 
         if (region->type == REGION_ALLOCATED && transfer->fill && region->device != side->device &&
             !sim_peer_is_enabled(side->device, region->device))
             return "is on a device to which peer access is not enabled";
-        uint64_t here = span_end(&region->span) - at;
         if (left <= here) return NULL;
         if (region->type != REGION_MAPPED) return "runs past the end of its allocation";
         at += here;
@@ -37,10 +37,52 @@ static const char *objection(const struct transfer *transfer, const struct side 
     }
 }
 
+/* The part of a mapping that a range of addresses covers, from its start on. */
+struct piece {
+    const struct chunk *chunk; /* NULL for memory that can have no alias */
+    uint64_t base;             /* the address of the mapping */
+    uint64_t start, end;       /* in the chunk */
+};
+
+static struct piece piece_at(uint64_t address, uint64_t end) {
+    const struct region *region = sim_region_at(address);
+    if (!region || region->type != REGION_MAPPED) return (struct piece){.start = address, .end = end};
+    if (end > span_end(&region->span)) end = span_end(&region->span);
+    return (struct piece){region->chunk, region->span.start, address - region->span.start, end - region->span.start};
+}
+
+static bool has_alias_in(struct piece piece, uint64_t start, uint64_t size) {
+    for (uint64_t at = start; at < start + size;) {
+        struct piece other = piece_at(at, start + size);
+        bool is_alias = other.chunk == piece.chunk && other.base != piece.base;
+        if (is_alias && other.start < piece.end && piece.start < other.end) return true;
+        at = other.base + other.end;
+    }
+    return false;
+}
+
+/* Aliases agree only from one operation to the next. So a copy races with itself if it writes a byte that it also
+ * reads, or writes, at another address. */
+static bool races_with_itself(const struct transfer *copy) {
+    if (copy->fill || copy->by_library || copy->height != 1) return false;
+    uint64_t end = copy->to.address + copy->width;
+    for (uint64_t at = copy->to.address; at < end;) {
+        struct piece written = piece_at(at, end);
+        at = written.base + written.end;
+        if (!written.chunk || written.chunk->mappings == 1) continue;
+        if (has_alias_in(written, copy->from.address, copy->width) || has_alias_in(written, at, end - at)) return true;
+    }
+    return false;
+}
+
 static bool check(const struct transfer *transfer, const char *when) {
     const struct side *side = &transfer->to;
     const char *why = objection(transfer, side);
     if (!why && !transfer->fill) why = objection(transfer, side = &transfer->from);
+    if (!why && races_with_itself(transfer)) {
+        side = &transfer->to;
+        why = "holds bytes that the same copy also reaches through an alias";
+    }
     if (why)
         sim_late_violation(transfer->call, "%sthe %s, %llu bytes at %#llx, %s", when,
                            side == &transfer->to ? "destination" : "source", (unsigned long long)extent(transfer, side),
@@ -86,14 +128,17 @@ static uint64_t fill_piece(const struct transfer *transfer, uint64_t to, unsigne
 }
 
 static uint64_t copy_piece(const struct transfer *copy, uint64_t to, uint64_t from, uint64_t size) {
-    const struct region *region = sim_region_at(to);
-    if (region && region->chunk && !copy->by_library) region->chunk->copied_into = true;
     const unsigned char *source = locate(copy, from, &size, false);
     if (goes_wrong(copy, to, from)) return fill_piece(copy, to, WRONG_BYTE, size);
     if (!source) return fill_piece(copy, to, 0, size);
     unsigned char *target = locate(copy, to, &size, true);
     if (target) memmove(target, source, size);
     return size;
+}
+
+static void note_copy(uint64_t to, uint64_t from, uint64_t size) {
+    const struct region *target = sim_region_at(to), *source = sim_region_at(from);
+    if (target && source) sim_history_see_copy(target, to, source, from, size);
 }
 
 bool sim_run_transfer(const struct transfer *transfer) {
@@ -103,8 +148,10 @@ bool sim_run_transfer(const struct transfer *transfer) {
         uint64_t from = transfer->from.address + row * transfer->from.pitch;
         for (uint64_t done = 0; done < transfer->width;) {
             uint64_t left = transfer->width - done;
-            done += transfer->fill ? fill_piece(transfer, to + done, transfer->value, left)
-                                   : copy_piece(transfer, to + done, from + done, left);
+            uint64_t size = transfer->fill ? fill_piece(transfer, to + done, transfer->value, left)
+                                           : copy_piece(transfer, to + done, from + done, left);
+            if (!transfer->fill) note_copy(to + done, from + done, size);
+            done += size;
         }
     }
     if (!transfer->fill && !transfer->by_library) sim_stats.copied += transfer->width * transfer->height;

@@ -1,10 +1,12 @@
 /* Virtual memory management: reservations, handles, mappings and access rights. */
 #include "compute.h"
 #include "cost.h"
-#include "memory.h"
+#include "history.h"
 #include "work.h"
 
 #include <unistd.h>
+
+static uint64_t page_tables; /* the mappings that have them, which the option max_mappings caps */
 
 static CUresult check_allowed(void) { return sim_options.vmm ? sim_check_unsafe() : CUDA_ERROR_NOT_SUPPORTED; }
 
@@ -179,6 +181,8 @@ CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
         struct region *region = sim_region_at(at);
         at = span_end(&region->span);
         sim_pay_step(STEP_UNMAP, region->span.size, region->chunk->on_host, __builtin_popcount(sim_peers_of(region)));
+        page_tables -= region->has_page_tables;
+        sim_history_see_unmap(region);
         sim_drop_region(region);
     }
     return CUDA_SUCCESS;
@@ -210,6 +214,19 @@ static CUresult apply_grant(struct region *region, const CUmemAccessDesc *grant)
     return CUDA_SUCCESS;
 }
 
+/* The driver writes a mapping's page tables when access is first set, so that is the call that runs out. */
+static CUresult make_page_tables(CUdeviceptr start, size_t size) {
+    for (uint64_t at = start; at < start + size;) {
+        struct region *region = sim_region_at(at);
+        at = span_end(&region->span);
+        if (region->has_page_tables) continue;
+        if (sim_options.max_mappings && page_tables >= sim_options.max_mappings) return CUDA_ERROR_OUT_OF_MEMORY;
+        region->has_page_tables = true;
+        page_tables++;
+    }
+    return CUDA_SUCCESS;
+}
+
 static bool answers_not_ready(CUdeviceptr address) {
     if (sim_options.not_ready) return is_busy_at(address);
     return sim_options.costs == CUSIM_BLOCKING && is_busy_at(address) && sim_not_ready_is_due();
@@ -232,6 +249,7 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc *g
         }
         sim_pay_step(STEP_SET_ACCESS, region->span.size, region->chunk->on_host, peers);
     }
+    TRY(make_page_tables(start, size));
     /* Grant by grant, so that one peer too many leaves the earlier ones in force. */
     for (size_t i = 0; i < count; i++) {
         for (uint64_t at = start; at < start + size; at = span_end(&region->span)) {

@@ -36,6 +36,7 @@ class _Options(TypedDict, total=False):
     not_peers: Iterable[tuple[int, int]]
     host_capacity: int | str | None
     host_chunks: HostChunks
+    max_mappings: int | None
 
 
 _starting = threading.Lock()
@@ -61,6 +62,7 @@ def enable(
     not_peers: Iterable[tuple[int, int]] = (),
     host_capacity: int | str | None = None,
     host_chunks: HostChunks = "work",
+    max_mappings: int | None = None,
     kernels: bool = False,
 ) -> None:
     """Make the simulator this process's CUDA driver, for good. A later call sets every option again.
@@ -83,6 +85,7 @@ def enable(
         host_capacity: The most that chunks located on the host may take.
         host_chunks: "refused" makes creating such a chunk fail. With "bad_kinds", a copy that names its direction gives
             wrong bytes to and from one. With "bad_seams", so does a copy that runs from the device's chunks into them.
+        max_mappings: How many mappings can be given access rights. Past that, `cuMemSetAccess` runs out of memory.
         kernels: Whether CuPy's kernels compute, on the CPU. This needs a C++ compiler. Only the first call can turn it
             on, and it then stays on.
     """
@@ -104,6 +107,7 @@ def enable(
             not_peers=not_peers,
             host_capacity=host_capacity,
             host_chunks=host_chunks,
+            max_mappings=max_mappings,
         )
     )
     with _starting:
@@ -291,6 +295,10 @@ def _encode_one(name: str, value: Any) -> Any:
     if name in ("max_reservation", "address_space", "host_capacity"):
         # To the driver 0 means no cap, and a cap of one byte allows nothing.
         return 0 if value is None else max(parse_bytes(value, name), 0 if name == "max_reservation" else 1)
+    if name == "max_mappings":
+        if value is not None and (not isinstance(value, int) or not 1 <= value < 2**64):
+            raise ValueError(f"max_mappings must be a whole number of 1 or more, or None for no cap, not {value!r}")
+        return value or 0
     if name == "devices":
         if not isinstance(value, int) or not 0 <= value <= _library.MAX_DEVICES:
             raise ValueError(f"devices must be from 0 to {_library.MAX_DEVICES}, not {value!r}")

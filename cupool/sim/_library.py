@@ -17,6 +17,7 @@ LibraryServer = ctypes.CFUNCTYPE(None, c_uint64, c_int, POINTER(c_int))
 class Options(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("capacity", "max_reservation", "address_space", "host_capacity")),
+        ("max_mappings", c_uint64),
         *((name, c_int) for name in ("devices", "peers", "vmm", "data", "streams", "rdma_fails")),
         *((name, c_int) for name in ("driver_version", "costs", "not_ready", "host_chunks")),
         ("not_peers", DeviceMasks),

@@ -85,6 +85,7 @@ def test_entry_points_by_name_and_version(cu):
         ("configure(devices=17)", ValueError, "devices must be from 0 to 16"),
         ("configure(capacity='lots')", ValueError, "capacity must be"),
         ("enable(streams='fast')", ValueError, "'lazy', 'eager' or 'busy'"),
+        ("configure(max_mappings=0)", ValueError, "max_mappings must be a whole number of 1 or more"),
         ("configure(size=1)", TypeError, "the options are devices, capacity"),
         ("fail('cuMemAlloc_v2')", ValueError, "unversioned"),
         ("fail('cuMemAlloc', nth=0)", ValueError, "nth"),

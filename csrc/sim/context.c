@@ -26,9 +26,19 @@ CUresult sim_need_context(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+CUresult sim_check_alive(CUcontext context) {
+    REQUIRE(sim_is_context(context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)context);
+    if (context->id) return CUDA_SUCCESS;
+    REQUIRE(context->retains || context == sim_top_context(), CUDA_ERROR_CONTEXT_IS_DESTROYED,
+            "context %p was destroyed or released, so any call on it is undefined", (void *)context);
+    return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
 CUresult sim_find_context(CUcontext *context) {
     if (!*context) return sim_need_context(context);
-    REQUIRE(sim_is_context(*context) && (*context)->id, CUDA_ERROR_INVALID_CONTEXT, "the context is not active");
+    REQUIRE(sim_is_context(*context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)*context);
+    REQUIRE((*context)->id, CUDA_ERROR_CONTEXT_IS_DESTROYED, "context %p was destroyed, reset or released",
+            (void *)*context);
     return CUDA_SUCCESS;
 }
 
@@ -41,6 +51,7 @@ static void drop_own_streams(CUcontext context) {
 
 static CUresult activate(CUcontext context) {
     if (context->id) return CUDA_SUCCESS;
+    if (!sim_has_room(sim_device_of(context), sim_options.context_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     context->legacy = sim_new_stream(context, 0);
     context->summary = sim_new_stream(context, CU_STREAM_NON_BLOCKING);
     context->gate = sim_new_stream(context, CU_STREAM_NON_BLOCKING);
@@ -70,7 +81,7 @@ static void set_current(CUcontext context) {
     if (context) stack.entries[stack.depth++] = context;
 }
 
-CUresult sim_bind(int device) {
+CUresult sim_retain_for_runtime(int device) {
     static bool retained[CUSIM_MAX_DEVICES];
     LOCK_SCOPE;
     TRY(sim_check_device(device));
@@ -78,7 +89,12 @@ CUresult sim_bind(int device) {
     TRY(activate(context));
     context->retains += !retained[device] || !context->retains;
     retained[device] = true;
-    set_current(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_bind(int device) {
+    TRY(sim_retain_for_runtime(device));
+    set_current(&sim_contexts[device]);
     return CUDA_SUCCESS;
 }
 
@@ -158,18 +174,16 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
-/* A context that was reset but is still retained starts afresh here, which Numba relies on after cuda.close(). */
 CUresult cuCtxSetCurrent(CUcontext context) {
     ENTER(cuCtxSetCurrent);
-    REQUIRE(!context || sim_is_context(context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)context);
-    if (context && context->retains) TRY(activate(context));
+    if (context) TRY(sim_check_alive(context));
     set_current(context);
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent_v2(CUcontext context) {
     ENTER_UNLOCKED(cuCtxPushCurrent);
-    REQUIRE(sim_is_context(context), CUDA_ERROR_INVALID_CONTEXT, "%p is not a context", (void *)context);
+    TRY(sim_check_alive(context));
     REQUIRE(stack.depth < MAX_DEPTH, CUDA_ERROR_OUT_OF_MEMORY, "%d contexts were pushed and not popped", MAX_DEPTH);
     stack.entries[stack.depth++] = context;
     return CUDA_SUCCESS;
@@ -183,11 +197,15 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
-/* This and cuCtxGetId are how a caller asks whether it has a usable context, so their failures are no violations. */
+/* cuCtxGetDevice and cuCtxGetId are how a thread asks whether it has a context, so having none is no violation. */
+static CUresult ask_about(CUcontext *context) {
+    if (!*context) *context = sim_top_context();
+    return *context ? sim_check_alive(*context) : CUDA_ERROR_INVALID_CONTEXT;
+}
+
 static CUresult get_device(CUdevice *device, CUcontext context) {
     ENTER_UNLOCKED(cuCtxGetDevice);
-    if (!context) context = sim_top_context();
-    if (!sim_is_context(context)) return CUDA_ERROR_INVALID_CONTEXT;
+    TRY(ask_about(&context));
     *device = sim_device_of(context);
     return CUDA_SUCCESS;
 }
@@ -201,12 +219,9 @@ CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
 
 CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
     ENTER_UNLOCKED(cuCtxGetId);
-    if (!context) context = sim_top_context();
-    if (!sim_is_context(context)) return CUDA_ERROR_INVALID_CONTEXT;
-    uint64_t current = atomic_load_explicit(&context->id, memory_order_relaxed);
-    if (!current) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-    *id = current;
-    return CUDA_SUCCESS;
+    TRY(ask_about(&context));
+    *id = atomic_load_explicit(&context->id, memory_order_relaxed);
+    return *id ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED; /* another thread may just have reset it */
 }
 
 static CUresult synchronize(CUcontext context) {

@@ -11,15 +11,17 @@
 
 #pragma GCC visibility push(default)
 
-enum { CUSIM_MAX_DEVICES = 16 };
+enum { CUSIM_MAX_DEVICES = 16, CUSIM_MAX_NODES = 16 };
 enum { CUSIM_LAZY, CUSIM_EAGER, CUSIM_BUSY };
 enum { CUSIM_FREE, CUSIM_OPTIMISTIC, CUSIM_TYPICAL, CUSIM_SLOW, CUSIM_BLOCKING };
 enum {
     CUSIM_HOST_WORKS,
-    CUSIM_HOST_REFUSED,   /* cuMemCreate fails, as in a container that blocks the NUMA system calls */
-    CUSIM_HOST_BAD_KINDS, /* a copy that names its direction gives wrong bytes to and from the host's chunks */
-    CUSIM_HOST_BAD_SEAMS, /* a copy gives wrong bytes past a seam between the device's chunks and the host's */
+    CUSIM_HOST_REFUSED,       /* cuMemCreate fails, as in a container that blocks the NUMA system calls */
+    CUSIM_HOST_BAD_KINDS,     /* a copy that names its direction gives wrong bytes to and from the host's chunks */
+    CUSIM_HOST_BAD_SEAMS,     /* a copy gives wrong bytes past a seam between the device's chunks and the host's */
+    CUSIM_HOST_REFUSED_SEAMS, /* a copy across such a seam fails with INVALID_VALUE */
 };
+enum { CUSIM_FENCES_COMPLETE, CUSIM_FENCES_PENDING };
 
 struct cusim_options {
     uint64_t capacity;        /* bytes per device */
@@ -27,6 +29,9 @@ struct cusim_options {
     uint64_t address_space;   /* the most that all ranges together may take; 0 for no cap */
     uint64_t host_capacity;   /* bytes for chunks located on the host; 0 for no cap */
     uint64_t max_mappings;    /* cuMemSetAccess runs out of memory past this many, on all devices; 0 for no cap */
+    uint64_t context_bytes;   /* the device memory that each active context takes */
+    uint64_t host_node_sizes[CUSIM_MAX_NODES]; /* bytes for chunks on each of the first `host_nodes` nodes */
+    int host_nodes; /* 0 for a host without NUMA. Otherwise, device d is nearest to node d % host_nodes */
     int devices;
     int peers;          /* the devices can access each other */
     int vmm;            /* the virtual memory calls are supported */
@@ -37,6 +42,7 @@ struct cusim_options {
     int costs;          /* CUSIM_FREE, or a profile */
     int not_ready;      /* cuMemMap and cuMemSetAccess answer NOT_READY while the device has work queued */
     int host_chunks;    /* CUSIM_HOST_WORKS, or a fault */
+    int fresh_fences;   /* with CUSIM_FENCES_PENDING, an event from cuCtxRecordEvent is not ready at its first query */
     unsigned not_peers[CUSIM_MAX_DEVICES]; /* a bit for each device that this one cannot be a peer of */
 };
 
@@ -44,7 +50,8 @@ struct cusim_stats {
     uint64_t held[CUSIM_MAX_DEVICES], peak[CUSIM_MAX_DEVICES];
     uint64_t pinned, reserved, waits;
     uint64_t host, host_peak; /* chunks located on the host */
-    uint64_t moved;           /* bytes of chunks that were mapped again, at another address */
+    uint64_t host_by_node[CUSIM_MAX_NODES];
+    uint64_t moved; /* bytes of chunks that were mapped again, at another address */
     uint64_t copied, driver_nanoseconds;
     uint64_t active_contexts; /* one bit per device */
     uint64_t streams, events, handles, mappings, allocations, reservations, graphs, user_objects;

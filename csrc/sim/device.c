@@ -41,7 +41,7 @@ int sim_attribute(CUdevice_attribute attribute, int device) {
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: return sim_options.vmm != 0;
-    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: return -1; /* a host without NUMA, whose one node is named 0 */
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: return sim_options.host_nodes ? device % sim_options.host_nodes : -1;
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return sim_options.vmm != 0;
     default: return 0;

@@ -67,7 +67,7 @@ static void record(struct event *event, struct stream *stream) {
     sim_drop_stream(event->stream);
     event->stream = stream;
     event->number = stream->queued;
-    event->capture_id = 0;
+    event->capture_id = event->fresh_since = 0;
     struct timespec now;
     if (!(event->flags & CU_EVENT_DISABLE_TIMING) && !clock_gettime(CLOCK_MONOTONIC, &now))
         event->nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
@@ -97,7 +97,13 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
     TRY(sim_check_not_capturing(context));
     TRY(sim_summarise(context));
     record(event, context->summary);
+    if (sim_options.fresh_fences == CUSIM_FENCES_PENDING) event->fresh_since = sim_new_id();
     return CUDA_SUCCESS;
+}
+
+static CUresult queue_wait(struct stream *stream, struct event *event) {
+    event->fresh_since = 0; /* once the waiting stream has finished, no query may find the event pending */
+    return event->stream ? sim_queue_wait(stream, event->stream, event->number) : CUDA_SUCCESS;
 }
 
 CUresult cuCtxWaitEvent(CUcontext context, CUevent handle) {
@@ -109,7 +115,7 @@ CUresult cuCtxWaitEvent(CUcontext context, CUevent handle) {
     if (capture) return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the event is part of a capture");
     TRY(sim_check_not_capturing(context));
     REQUIRE_VALUE(!event->capture_id, "the event belongs to a capture that has ended");
-    return event->stream ? sim_queue_wait(context->gate, event->stream, event->number) : CUDA_SUCCESS;
+    return queue_wait(context->gate, event);
 }
 
 CUresult cuEventQuery(CUevent handle) {
@@ -117,7 +123,9 @@ CUresult cuEventQuery(CUevent handle) {
     struct event *event;
     TRY(observe_event(handle, &event));
     sim_spend(COST_QUERY);
-    return is_done(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    bool is_fresh = event->fresh_since > event->context->synced;
+    event->fresh_since = 0;
+    return !is_fresh && is_done(event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
@@ -125,6 +133,7 @@ CUresult cuEventSynchronize(CUevent handle) {
     struct event *event;
     TRY(observe_event(handle, &event));
     sim_stats.waits++;
+    event->fresh_since = 0;
     if (event->stream) sim_finish(event->stream, event->number);
     return CUDA_SUCCESS;
 }
@@ -150,5 +159,5 @@ CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned flag
     TRY(find_event(handle, &event));
     TRY(sim_use_stream(stream_handle, &stream));
     if (stream->capture || event->capture_id) return sim_capture_wait(stream, event);
-    return event->stream ? sim_queue_wait(stream, event->stream, event->number) : CUDA_SUCCESS;
+    return queue_wait(stream, event);
 }

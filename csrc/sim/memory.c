@@ -17,9 +17,22 @@ static void charge(int device, uint64_t size) {
     if (sim_stats.held[device] > sim_stats.peak[device]) sim_stats.peak[device] = sim_stats.held[device];
 }
 
-static uint64_t room(uint64_t used) { return used < sim_options.capacity ? sim_options.capacity - used : 0; }
+static uint64_t room(uint64_t capacity, uint64_t used) { return used < capacity ? capacity - used : 0; }
 
-uint64_t sim_free_bytes(int device) { return room(sim_stats.held[device]); }
+/* What the device's contexts leave of its memory. */
+static uint64_t usable_bytes(int device) {
+    uint64_t left = sim_options.capacity;
+    if (!sim_options.context_bytes) return left;
+    for (CUcontext context = sim_contexts; context < sim_contexts_end; context++)
+        if (context->id && sim_device_of(context) == device) left = room(left, sim_options.context_bytes);
+    return left;
+}
+
+uint64_t sim_free_bytes(int device) { return room(usable_bytes(device), sim_stats.held[device]); }
+
+bool sim_has_room(int device, uint64_t size) {
+    return size <= room(usable_bytes(device), sim_stats.held[device] - managed[device]);
+}
 
 void *sim_host_pages(uint64_t size) {
     void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -36,17 +49,21 @@ static struct chunk *new_chunk(int device, uint64_t size) {
 }
 
 struct chunk *sim_new_chunk(int device, uint64_t size) {
-    struct chunk *chunk = size <= room(sim_stats.held[device] - managed[device]) ? new_chunk(device, size) : NULL;
+    struct chunk *chunk = sim_has_room(device, size) ? new_chunk(device, size) : NULL;
     if (chunk) charge(device, size);
     return chunk;
 }
 
-struct chunk *sim_new_host_chunk(int device, uint64_t size) {
+struct chunk *sim_new_host_chunk(int device, int node, uint64_t size) {
     uint64_t capacity = sim_options.host_capacity ? sim_options.host_capacity : sim_device_addresses.size;
-    if (size > capacity || sim_stats.host > capacity - size) return NULL;
+    if (size > room(capacity, sim_stats.host)) return NULL;
+    if (sim_options.host_nodes && size > room(sim_options.host_node_sizes[node], sim_stats.host_by_node[node]))
+        return NULL;
     struct chunk *chunk = new_chunk(device, size);
     if (!chunk) return NULL;
     chunk->on_host = true;
+    chunk->node = node;
+    sim_stats.host_by_node[node] += size;
     sim_stats.host += size;
     if (sim_stats.host > sim_stats.host_peak) sim_stats.host_peak = sim_stats.host;
     return chunk;
@@ -54,10 +71,12 @@ struct chunk *sim_new_host_chunk(int device, uint64_t size) {
 
 void sim_drop_chunk(struct chunk *chunk) {
     if (--chunk->references) return;
-    if (chunk->on_host)
+    if (chunk->on_host) {
+        sim_stats.host_by_node[chunk->node] -= chunk->size;
         sim_stats.host -= chunk->size;
-    else
+    } else {
         sim_stats.held[chunk->device] -= chunk->size;
+    }
     if (chunk->bytes) munmap(chunk->bytes, chunk->size);
     free(chunk);
 }

@@ -20,6 +20,7 @@ struct chunk {
     unsigned references; /* its handle and its regions */
     unsigned mappings;
     int device; /* for a chunk on the host, the creating thread's device */
+    int node;   /* for a chunk on the host */
     bool rdma, on_host;
     uint64_t first_page;  /* physical pages are numbered, and no number is given twice */
     uint64_t mapped_at;   /* the address that it took last */
@@ -62,13 +63,15 @@ void sim_move_device_addresses(uint64_t start, uint64_t size);
 
 /* NULL when the device is full. */
 struct chunk *sim_new_chunk(int device, uint64_t size);
-/* NULL when the host's capacity is reached. */
-struct chunk *sim_new_host_chunk(int device, uint64_t size);
+/* NULL when the node is full, or the host's capacity is reached. */
+struct chunk *sim_new_host_chunk(int device, int node, uint64_t size);
 void sim_drop_chunk(struct chunk *chunk);
 /* The chunk's bytes, made on first use; NULL if the host has no room. */
 unsigned char *sim_chunk_bytes(struct chunk *chunk);
 void *sim_host_pages(uint64_t size);
 uint64_t sim_free_bytes(int device);
+/* Managed memory does not count, since it would be evicted. */
+bool sim_has_room(int device, uint64_t size);
 
 bool sim_claim_space(struct space *space, uint64_t size, uint64_t alignment, uint64_t hint);
 void sim_release_space(struct space *space);

@@ -41,8 +41,8 @@ bool sim_peer_is_enabled(int device, int peer) {
 static CUresult set_peer_access(CUcontext peer_context, bool enable) {
     CUcontext context;
     TRY(sim_need_context(&context));
-    REQUIRE(sim_is_context(peer_context) && peer_context != context, CUDA_ERROR_INVALID_CONTEXT,
-            "the peer is not another context");
+    REQUIRE(peer_context && peer_context != context, CUDA_ERROR_INVALID_CONTEXT, "the peer is not another context");
+    TRY(sim_find_context(&peer_context));
     int device = sim_device_of(context), peer = sim_device_of(peer_context);
     unsigned bit = 1u << peer;
     if (enable && !sim_can_be_peers(device, peer)) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;

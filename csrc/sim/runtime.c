@@ -18,11 +18,13 @@ static CUresult initialise(void) {
     return CUDA_SUCCESS;
 }
 
-/* The runtime gives a thread a context when it first needs one, and revives a context that was reset. */
+static int current_device(void) { return sim_top_context() ? sim_device_of(sim_top_context()) : 0; }
+
+/* The runtime gives a thread a context when it first needs one, and retains a context again that was reset. */
 static CUresult bind_context(void) {
     TRY(initialise());
     CUcontext context = sim_top_context();
-    return context && context->id ? CUDA_SUCCESS : sim_bind(context ? sim_device_of(context) : 0);
+    return context && context->id ? CUDA_SUCCESS : sim_bind(current_device());
 }
 
 static CUcontext context_of(int device) { return (unsigned)device < CUSIM_MAX_DEVICES ? &sim_contexts[device] : NULL; }
@@ -37,8 +39,8 @@ static CUmemLocation location(int device) {
 static CUresult cudaGetDevice(int *device) {
     TRY(initialise());
     CUresult result = cuCtxGetDevice(device);
-    if (result != CUDA_ERROR_INVALID_CONTEXT) return result;
-    *device = 0;
+    if (result != CUDA_ERROR_INVALID_CONTEXT && result != CUDA_ERROR_CONTEXT_IS_DESTROYED) return result;
+    *device = current_device();
     return CUDA_SUCCESS;
 }
 
@@ -50,12 +52,29 @@ static CUresult cudaSetDevice(int device) {
 
 static CUresult cudaGetLastError(void) { return CUDA_SUCCESS; }
 
+/* Gives both devices a context, and leaves the current one as it is. */
+static CUresult retain_pair(int first, int second) {
+    TRY(sim_retain_for_runtime(first));
+    return sim_retain_for_runtime(second);
+}
+
 static CUresult cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
     TRY(bind_context());
-    int device = sim_device_of(sim_top_context());
-    TRY(sim_bind(peer));
-    TRY(sim_bind(device));
+    TRY(sim_retain_for_runtime(peer));
     return cuCtxEnablePeerAccess(context_of(peer), flags);
+}
+
+static CUresult cudaMemcpyPeer(void *to, int to_device, void *from, int from_device, size_t size) {
+    TRY(bind_context());
+    TRY(retain_pair(to_device, from_device));
+    return cuMemcpyPeer(address(to), context_of(to_device), address(from), context_of(from_device), size);
+}
+
+static CUresult cudaMemcpyPeerAsync(void *to, int to_device, void *from, int from_device, size_t size,
+                                    CUstream stream) {
+    TRY(bind_context());
+    TRY(retain_pair(to_device, from_device));
+    return cuMemcpyPeerAsync(address(to), context_of(to_device), address(from), context_of(from_device), size, stream);
 }
 
 static CUresult cudaDeviceGetByPCIBusId(int *device, const char *wanted) {
@@ -198,10 +217,6 @@ static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct di
       sim_copy_2d(to, tp, from, fp, w, h, k, NULL, false)) \
     F(cudaMemcpy2DAsync, bind_context, (void *to, size_t tp, void *from, size_t fp, size_t w, size_t h, int k, CUstream s), \
       sim_copy_2d(to, tp, from, fp, w, h, k, s, true)) \
-    F(cudaMemcpyPeer, bind_context, (void *to, int td, void *from, int fd, size_t n), \
-      cuMemcpyPeer(address(to), context_of(td), address(from), context_of(fd), n)) \
-    F(cudaMemcpyPeerAsync, bind_context, (void *to, int td, void *from, int fd, size_t n, CUstream s), \
-      cuMemcpyPeerAsync(address(to), context_of(td), address(from), context_of(fd), n, s)) \
     F(cudaMemset, bind_context, (void *p, int v, size_t n), cuMemsetD8_v2(address(p), (unsigned char)v, n)) \
     F(cudaMemsetAsync, bind_context, (void *p, int v, size_t n, CUstream s), cuMemsetD8Async(address(p), (unsigned char)v, n, s)) \
     F(cudaStreamCreate, bind_context, (CUstream *s), cuStreamCreate(s, 0)) \
@@ -234,7 +249,7 @@ static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct di
 #define WRITTEN_OUT(F) \
     F(cudaGetDevice) F(cudaSetDevice) F(cudaGetLastError) F(cudaDeviceEnablePeerAccess) F(cudaDeviceGetByPCIBusId) \
     F(cudaPointerGetAttributes) F(cudaPushCallConfiguration) F(cudaPopCallConfiguration) F(cudaGetKernel) \
-    F(cudaLaunchKernel)
+    F(cudaLaunchKernel) F(cudaMemcpyPeer) F(cudaMemcpyPeerAsync)
 
 #define REFUSED(F) \
     F(cudaMallocAsync) F(cudaMallocFromPoolAsync) F(cudaFreeAsync) F(cudaDeviceGetDefaultMemPool) \

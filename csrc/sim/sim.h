@@ -107,7 +107,7 @@ enum { MAX_CONTEXTS = 64 };
 struct CUctx_st {
     _Atomic uint64_t id; /* 0 while inactive */
     _Atomic int device;  /* of a created context */
-    unsigned retains;
+    _Atomic unsigned retains;
     unsigned enabled_peers; /* one bit per device */
     uint64_t synced;        /* the id drawn at its last sync or drain */
     struct stream *legacy, *pending;
@@ -129,7 +129,12 @@ CUcontext sim_top_context(void);
 CUresult sim_need_context(CUcontext *context);
 /* For a call that names a context, where NULL means this thread's. */
 CUresult sim_find_context(CUcontext *context);
-/* What the runtime does: makes the device's context current, retaining it once for the whole process. */
+/* For a call that only names a context, or asks about one. A primary context that was reset and is still retained, and
+ * this thread's own context, then answer CONTEXT_IS_DESTROYED. Naming any other dead context is a violation. */
+CUresult sim_check_alive(CUcontext context);
+/* What the runtime does: it retains a device's context once for the whole process, and again after a reset. */
+CUresult sim_retain_for_runtime(int device);
+/* As above, and makes that context current. */
 CUresult sim_bind(int device);
 
 /* ---- device.c */

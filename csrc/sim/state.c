@@ -175,7 +175,10 @@ int cusim_configure(const struct cusim_options *options) {
     if (options->devices < 0 || options->devices > CUSIM_MAX_DEVICES) return CUDA_ERROR_INVALID_VALUE;
     if (options->streams < CUSIM_LAZY || options->streams > CUSIM_BUSY) return CUDA_ERROR_INVALID_VALUE;
     if (options->costs < CUSIM_FREE || options->costs > CUSIM_BLOCKING) return CUDA_ERROR_INVALID_VALUE;
-    if (options->host_chunks < CUSIM_HOST_WORKS || options->host_chunks > CUSIM_HOST_BAD_SEAMS)
+    if (options->host_chunks < CUSIM_HOST_WORKS || options->host_chunks > CUSIM_HOST_REFUSED_SEAMS)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (options->host_nodes < 0 || options->host_nodes > CUSIM_MAX_NODES) return CUDA_ERROR_INVALID_VALUE;
+    if (options->fresh_fences < CUSIM_FENCES_COMPLETE || options->fresh_fences > CUSIM_FENCES_PENDING)
         return CUDA_ERROR_INVALID_VALUE;
     if (options->driver_version < 0) return CUDA_ERROR_INVALID_VALUE;
     LOCK_SCOPE;

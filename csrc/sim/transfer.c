@@ -193,6 +193,19 @@ static bool is_probe(const struct transfer *copy, bool async) {
     return is_host_or_new(&copy->to) && is_host_or_new(&copy->from);
 }
 
+static bool crosses_seam(const struct transfer *copy, const struct side *side) {
+    uint64_t end = side->address + extent(copy, side);
+    for (uint64_t at = side->address; side->tracked && at < end; at = span_end(&sim_region_at(at)->span))
+        if (in_host_chunk(at) != in_host_chunk(side->address)) return true;
+    return false;
+}
+
+/* The driver's fault, and so no violation. */
+static bool is_refused(const struct transfer *transfer) {
+    if (sim_options.host_chunks != CUSIM_HOST_REFUSED_SEAMS || transfer->fill) return false;
+    return crosses_seam(transfer, &transfer->to) || crosses_seam(transfer, &transfer->from);
+}
+
 static CUresult issue_locked(struct transfer transfer, CUstream handle, bool async, bool *untrusted_read) {
     LOCK_SCOPE;
     CUcontext context;
@@ -205,7 +218,7 @@ static CUresult issue_locked(struct transfer transfer, CUstream handle, bool asy
     resolve(&transfer.from, stream);
     REQUIRE_VALUE(!transfer.fill || transfer.to.tracked, "%#llx is not mapped",
                   (unsigned long long)transfer.to.address);
-    if (!check(&transfer, "")) return CUDA_ERROR_INVALID_VALUE;
+    if (!check(&transfer, "") || is_refused(&transfer)) return CUDA_ERROR_INVALID_VALUE;
 
     bool from_device = transfer.fill || on_device(&transfer.from), to_device = on_device(&transfer.to);
     bool blocks = !stream->capture && (async ? !transfer.to.tracked : !(from_device && to_device));
@@ -222,15 +235,19 @@ static CUresult issue_locked(struct transfer transfer, CUstream handle, bool asy
     return from_device && !to_device ? sim_check_results() : CUDA_SUCCESS;
 }
 
-static CUresult issue(enum call call, struct transfer transfer, CUstream stream, bool async) {
-    TRY(sim_enter(call));
-    transfer.call = call;
+static CUresult issue_entered(struct transfer transfer, CUstream stream, bool async) {
+    transfer.call = sim_current_call();
     bool untrusted_read = false;
     TRY(issue_locked(transfer, stream, async, &untrusted_read));
     if (untrusted_read && sim_uploads_serve(&transfer)) return CUDA_SUCCESS;
     void (*observer)(size_t) = read_observer;
     if (untrusted_read && observer) observer(transfer.width * transfer.height);
     return CUDA_SUCCESS;
+}
+
+static CUresult issue(enum call call, struct transfer transfer, CUstream stream, bool async) {
+    TRY(sim_enter(call));
+    return issue_entered(transfer, stream, async);
 }
 
 void cusim_observe_reads(void (*observer)(size_t)) { read_observer = observer; }
@@ -254,12 +271,13 @@ static struct transfer fill(uint64_t to, unsigned char value, size_t size) {
 }
 
 /* Each end is reached through its own device, so this needs no peer access. */
-static struct transfer peer_copy(uint64_t to, CUcontext to_context, uint64_t from, CUcontext from_context,
-                                 size_t size) {
-    struct transfer transfer = copy(to, from, size);
-    if (sim_is_context(to_context)) transfer.to.device = sim_device_of(to_context);
-    if (sim_is_context(from_context)) transfer.from.device = sim_device_of(from_context);
-    return transfer;
+static CUresult issue_between(enum call call, struct transfer transfer, CUcontext to, CUcontext from, CUstream stream) {
+    TRY(sim_enter(call));
+    TRY(sim_find_context(&to));
+    TRY(sim_find_context(&from));
+    transfer.to.device = sim_device_of(to);
+    transfer.from.device = sim_device_of(from);
+    return issue_entered(transfer, stream, call == CALL_cuMemcpyPeerAsync);
 }
 
 CUresult sim_copy(void *to, const void *from, size_t size, int kind, CUstream stream, bool async) {
@@ -312,12 +330,12 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUs
 }
 
 CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size) {
-    return issue(CALL_cuMemcpyPeer, peer_copy(to, to_context, from, from_context, size), NULL, false);
+    return issue_between(CALL_cuMemcpyPeer, copy(to, from, size), to_context, from_context, NULL);
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
                            CUstream stream) {
-    return issue(CALL_cuMemcpyPeerAsync, peer_copy(to, to_context, from, from_context, size), stream, true);
+    return issue_between(CALL_cuMemcpyPeerAsync, copy(to, from, size), to_context, from_context, stream);
 }
 
 CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t size) {

@@ -14,8 +14,16 @@ static bool is_host(CUmemLocation location) {
     return location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA || location.type == CU_MEM_LOCATION_TYPE_HOST;
 }
 
+/* A host without NUMA has one node, named 0. */
+static int node_count(void) { return sim_options.host_nodes ? sim_options.host_nodes : 1; }
+
+/* The driver has no call that lists the nodes, so naming one that is missing is an error but no violation. */
 static CUresult check_location(CUmemLocation location) {
-    if (is_host(location)) return sim_need_version(location.type == CU_MEM_LOCATION_TYPE_HOST ? 13000 : 12020);
+    if (location.type == CU_MEM_LOCATION_TYPE_HOST) return sim_need_version(13000);
+    if (location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA) {
+        TRY(sim_need_version(12020));
+        return location.id >= 0 && location.id < node_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    }
     REQUIRE_VALUE(location.type == CU_MEM_LOCATION_TYPE_DEVICE, "the location is neither a device nor the host");
     return sim_check_device(location.id);
 }
@@ -24,8 +32,6 @@ static CUresult check_properties(const CUmemAllocationProp *properties) {
     REQUIRE_VALUE(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED,
                   "the allocation type must be PINNED");
     TRY(check_location(properties->location));
-    if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA)
-        REQUIRE_VALUE(properties->location.id == 0, "the host has no NUMA node %d", properties->location.id);
     if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST)
         REQUIRE_VALUE(!properties->requestedHandleTypes, "memory located at HOST cannot be shared");
     return CUDA_SUCCESS;
@@ -34,7 +40,11 @@ static CUresult check_properties(const CUmemAllocationProp *properties) {
 static struct chunk *new_chunk(CUmemLocation location, size_t size) {
     if (!is_host(location)) return sim_new_chunk(location.id, size);
     CUcontext context = sim_top_context();
-    return sim_new_host_chunk(context ? sim_device_of(context) : 0, size);
+    int device = context ? sim_device_of(context) : 0;
+    if (location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA) return sim_new_host_chunk(device, location.id, size);
+    struct chunk *chunk = NULL;
+    for (int node = 0; node < node_count() && !chunk; node++) chunk = sim_new_host_chunk(device, node, size);
+    return chunk;
 }
 
 /* The device whose work a call on this chunk may wait for. Any may be using a chunk on the host. */

@@ -76,7 +76,8 @@ struct event {
     unsigned flags;
     struct stream *stream; /* a reference; NULL unless last recorded outside a capture */
     uint64_t number, nanoseconds;
-    uint64_t capture_id; /* 0 unless last recorded in a capture */
+    uint64_t fresh_since; /* the id drawn at cuCtxRecordEvent, if the next query is to find the event pending */
+    uint64_t capture_id;  /* 0 unless last recorded in a capture */
     size_t tip;
 };
 

@@ -127,18 +127,29 @@ def _block_extents(memory: Any) -> tuple[int, int]:
 @functools.cache
 def _watch_resets() -> None:
     """`cuda.close()` resets every device, even one on which Numba has no context and so no manager to tell."""
-    reset = driver.Device.reset
+    reset, get_primary_context = driver.Device.reset, driver.Device.get_primary_context
+    released: set[int] = set()
 
     @functools.wraps(reset)
     def announced_reset(device: Any) -> None:
         if device.primary_context is not None:
             device.primary_context.memory_manager.reset()
+            released.add(device.id)
         for allocator in allocators():
             for pool in allocator._handles().values():
                 lib.cp_pool_before_reset(pool, device.id)
         reset(device)
 
+    @functools.wraps(get_primary_context)
+    def retained_context(device: Any) -> Any:
+        # A reset context is dead until it is retained again. Numba retains it only once, and releases it at each reset.
+        if device.id in released:
+            driver.driver.cuDevicePrimaryCtxRetain(device.id)
+            released.discard(device.id)
+        return get_primary_context(device)
+
     driver.Device.reset = announced_reset
+    driver.Device.get_primary_context = retained_context
 
 
 def _check() -> object:

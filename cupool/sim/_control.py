@@ -6,38 +6,11 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from typing import Any, Unpack
 
 from cupool._util.errors import DriverError
-from cupool._util.sizes import parse_bytes
 from cupool.sim import _library
-
-StreamMode = Literal["lazy", "eager", "busy"]
-Costs = Literal["optimistic", "typical", "slow", "blocking"]
-HostChunks = Literal["work", "refused", "bad_kinds", "bad_seams"]
-
-# Each in the order of its enum in control.h.
-_CHOICES = {"streams": get_args(StreamMode), "costs": (None, *get_args(Costs)), "host_chunks": get_args(HostChunks)}
-
-
-class _Options(TypedDict, total=False):
-    devices: int
-    capacity: int | str
-    peers: bool
-    vmm: bool
-    data: bool
-    streams: StreamMode
-    rdma_fails: bool
-    max_reservation: int | str | None
-    address_space: int | str | None
-    driver_version: int
-    costs: Costs | None
-    not_ready: bool
-    not_peers: Iterable[tuple[int, int]]
-    host_capacity: int | str | None
-    host_chunks: HostChunks
-    max_mappings: int | None
-
+from cupool.sim._options import Costs, FreshFences, HostChunks, Options, StreamMode, check_device, encode
 
 _starting = threading.Lock()
 _loaded: ctypes.CDLL | None = None
@@ -63,6 +36,9 @@ def enable(
     host_capacity: int | str | None = None,
     host_chunks: HostChunks = "work",
     max_mappings: int | None = None,
+    context_bytes: int | str = 0,
+    host_nodes: Iterable[int | str] = (),
+    fresh_fences: FreshFences = "complete",
     kernels: bool = False,
 ) -> None:
     """Make the simulator this process's CUDA driver, for good. A later call sets every option again.
@@ -85,13 +61,19 @@ def enable(
         host_capacity: The most that chunks located on the host may take.
         host_chunks: "refused" makes creating such a chunk fail. With "bad_kinds", a copy that names its direction gives
             wrong bytes to and from one. With "bad_seams", so does a copy that runs from the device's chunks into them.
+            With "refused_seams", such a copy fails.
         max_mappings: How many mappings can be given access rights. Past that, `cuMemSetAccess` runs out of memory.
+        context_bytes: The device memory that each context takes while it is active. `held_bytes` leaves it out.
+        host_nodes: The room for chunks on each of the host's NUMA nodes. Device `d` is nearest to node
+            `d % len(host_nodes)`. By default the host has no NUMA, and its one node is named 0.
+        fresh_fences: With "pending", an event from `cuCtxRecordEvent` is not ready at its first query, even on an idle
+            context, unless something has waited for it.
         kernels: Whether CuPy's kernels compute, on the CPU. This needs a C++ compiler. Only the first call can turn it
             on, and it then stays on.
     """
     global _loaded, _computing
-    fields = _encode(
-        _Options(
+    fields = encode(
+        Options(
             devices=devices,
             capacity=capacity,
             peers=peers,
@@ -108,6 +90,9 @@ def enable(
             host_capacity=host_capacity,
             host_chunks=host_chunks,
             max_mappings=max_mappings,
+            context_bytes=context_bytes,
+            host_nodes=host_nodes,
+            fresh_fences=fresh_fences,
         )
     )
     with _starting:
@@ -135,12 +120,12 @@ def enabled() -> bool:
     return _loaded is not None
 
 
-def configure(**options: Unpack[_Options]) -> None:
+def configure(**options: Unpack[Options]) -> None:
     """Change some of `enable`'s options, at any time. What is already allocated stays."""
     _check_data(options.get("data", True), _computing)
     current = _library.Options()
     _driver().cusim_get_options(current)
-    for name, value in _encode(options).items():
+    for name, value in encode(options).items():
         setattr(current, name, value)
     _driver().cusim_configure(current)
 
@@ -187,19 +172,23 @@ def copied_bytes() -> int:
     return int(_stats().copied)
 
 
-def host_bytes() -> int:
-    """The memory of chunks that `cuMemCreate` located on the host. `held_bytes` leaves it out."""
-    return int(_stats().host)
+def host_bytes(node: int | None = None) -> int:
+    """The memory of chunks that `cuMemCreate` located on the host, or on one NUMA node. `held_bytes` leaves it out."""
+    if node is None:
+        return int(_stats().host)
+    if node not in range(_library.MAX_NODES):
+        raise ValueError(f"node must be from 0 to {_library.MAX_NODES - 1}, not {node!r}")
+    return int(_stats().host_by_node[node])
 
 
 def held_bytes(device: int = 0) -> int:
     """The physical and managed memory allocated on a device."""
-    return int(_stats().held[_device(device)])
+    return int(_stats().held[check_device(device)])
 
 
 def peak_bytes(device: int = 0) -> int:
     """The most that `held_bytes` has been since the last reset."""
-    return int(_stats().peak[_device(device)])
+    return int(_stats().peak[check_device(device)])
 
 
 def reset_peak() -> None:
@@ -274,53 +263,3 @@ def _stats() -> _library.Stats:
     stats = _library.Stats()
     _driver().cusim_get_stats(stats)
     return stats
-
-
-def _device(device: int) -> int:
-    if device not in range(_library.MAX_DEVICES):
-        raise ValueError(f"device must be from 0 to {_library.MAX_DEVICES - 1}, not {device!r}")
-    return device
-
-
-def _encode(options: _Options) -> dict[str, Any]:
-    """Check the options, and give them the values of `struct cusim_options`."""
-    return {name: _encode_one(name, value) for name, value in options.items()}
-
-
-def _encode_one(name: str, value: Any) -> Any:
-    if name in ("peers", "vmm", "data", "rdma_fails", "not_ready"):
-        return int(bool(value))
-    if name == "capacity":
-        return parse_bytes(value, name)
-    if name in ("max_reservation", "address_space", "host_capacity"):
-        # To the driver 0 means no cap, and a cap of one byte allows nothing.
-        return 0 if value is None else max(parse_bytes(value, name), 0 if name == "max_reservation" else 1)
-    if name == "max_mappings":
-        if value is not None and (not isinstance(value, int) or not 1 <= value < 2**64):
-            raise ValueError(f"max_mappings must be a whole number of 1 or more, or None for no cap, not {value!r}")
-        return value or 0
-    if name == "devices":
-        if not isinstance(value, int) or not 0 <= value <= _library.MAX_DEVICES:
-            raise ValueError(f"devices must be from 0 to {_library.MAX_DEVICES}, not {value!r}")
-        return value
-    if name == "driver_version":
-        if not isinstance(value, int) or not 2020 <= value < 100_000:
-            raise ValueError(f"driver_version must be a number such as 12020, for CUDA 12.2, not {value!r}")
-        return value
-    if name == "not_peers":
-        return _encode_pairs(value)
-    if name in _CHOICES:
-        *most, last = _CHOICES[name]
-        if value not in _CHOICES[name]:
-            raise ValueError(f"{name} must be {', '.join(map(repr, most))} or {last!r}, not {value!r}")
-        return _CHOICES[name].index(value)
-    raise TypeError(f"{name!r} is not an option; the options are {', '.join(_Options.__annotations__)}")
-
-
-def _encode_pairs(pairs: Iterable[tuple[int, int]]) -> Any:
-    masks = _library.DeviceMasks()
-    for pair in pairs:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError(f"not_peers must hold pairs of devices, such as [(0, 3)], not {pair!r}")
-        masks[_device(pair[0])] |= 1 << _device(pair[1])
-    return masks

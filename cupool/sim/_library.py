@@ -8,8 +8,10 @@ from pathlib import Path
 from cupool._util.errors import DriverError
 
 MAX_DEVICES = 16
+MAX_NODES = 16
 OBJECTS = ("streams", "events", "handles", "mappings", "allocations", "reservations", "graphs", "user_objects")
 DeviceMasks = c_uint * MAX_DEVICES
+NodeBytes = c_uint64 * MAX_NODES
 ReadObserver = ctypes.CFUNCTYPE(None, c_size_t)
 LibraryServer = ctypes.CFUNCTYPE(None, c_uint64, c_int, POINTER(c_int))
 
@@ -17,9 +19,10 @@ LibraryServer = ctypes.CFUNCTYPE(None, c_uint64, c_int, POINTER(c_int))
 class Options(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("capacity", "max_reservation", "address_space", "host_capacity")),
-        ("max_mappings", c_uint64),
-        *((name, c_int) for name in ("devices", "peers", "vmm", "data", "streams", "rdma_fails")),
-        *((name, c_int) for name in ("driver_version", "costs", "not_ready", "host_chunks")),
+        *((name, c_uint64) for name in ("max_mappings", "context_bytes")),
+        ("host_node_sizes", NodeBytes),
+        *((name, c_int) for name in ("host_nodes", "devices", "peers", "vmm", "data", "streams", "rdma_fails")),
+        *((name, c_int) for name in ("driver_version", "costs", "not_ready", "host_chunks", "fresh_fences")),
         ("not_peers", DeviceMasks),
     )
 
@@ -29,6 +32,7 @@ class Stats(ctypes.Structure):
         ("held", c_uint64 * MAX_DEVICES),
         ("peak", c_uint64 * MAX_DEVICES),
         *((name, c_uint64) for name in ("pinned", "reserved", "waits", "host", "host_peak")),
+        ("host_by_node", NodeBytes),
         *((name, c_uint64) for name in ("moved", "copied", "driver_nanoseconds", "active_contexts", *OBJECTS)),
     )
 

@@ -60,10 +60,6 @@ def stream_id_is_the_handle(liar):
     liar.replace("cuStreamGetId", get_id)
 
 
-def a_destroyed_context_keeps_its_id(liar):
-    liar.replace("cuCtxGetId", lambda context, answer: 0)
-
-
 def context_event_misses_non_blocking_streams(liar):
     liar.replace("cuCtxRecordEvent", lambda context, event: liar.truly("cuEventRecord", event, driver.LEGACY_STREAM))
 

@@ -71,12 +71,13 @@ FAULTS = [
     ("pool_overflows", simulated(host_chunks="bad_seams"), NO_HOST),
     ("copies_host", simulated(host_chunks="bad_kinds"), NO_HOST),
     ("copies_seam", simulated(host_chunks="bad_seams"), NO_HOST),
+    ("copies_seam", simulated(host_chunks="refused_seams"), NO_HOST),
     ("time_mappings", refused("cuMemMap"), VMM),
     ("time_host_mappings", refused("cuMemMap"), VMM),
     ("time_allocations", refused("cuMemGetInfo"), VMM),
     ("time_streams", refused("cuEventQuery"), VMM),
     ("time_context_events", refused("cuCtxWaitEvent"), VMM),
-    ("other_context", faults.a_destroyed_context_keeps_its_id, ("vmm", "Allocate only in primary contexts")),
+    ("other_context", ignored("cuMemcpy"), ("vmm", "Allocate only in primary contexts")),
     ("fork", ignored("cuInit"), VMM),
 ]
 IN_THIS_PROCESS = [name for name, check in CHECKS.items() if not check.resets_context]  # see test_doctor_check.py

@@ -151,6 +151,16 @@ def test_close_gives_an_error_and_not_dead_pointers():
     """)
 
 
+def test_numba_starts_again_after_each_close():
+    run("""
+        for _ in range(3):
+            cupool.install(libraries=["numba"])
+            assert np.array_equal(cuda.to_device(host).copy_to_host(), host)
+            cuda.close()
+            assert sim.active_contexts() == set()
+    """)
+
+
 def test_cupool_run_serves_both(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(

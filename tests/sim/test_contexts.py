@@ -1,9 +1,9 @@
-"""Events for a whole context, contexts that are not primary, and older drivers."""
-
-import ctypes
+"""Events for a whole context, contexts that are not primary or are dead, and older drivers."""
 
 import pytest
 
+MiB = 2**20
+OUT_OF_MEMORY, DESTROYED = 2, 709
 NOT_READY, NOT_SUPPORTED, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 600, 801, 900, 901
 
 
@@ -96,4 +96,92 @@ def test_a_created_context_has_its_own_work_and_memory(cu):
     cu.ok("CtxDestroy_v2", created)
     assert cu.get("CtxGetCurrent") == primary
     assert (cu.read(shared), cu.held()) == ([7], 2 << 20)
-    assert cu.CtxGetId(created, ctypes.byref(ctypes.c_uint64())) == 709
+
+
+@pytest.mark.parametrize("ending", ["destroyed", "released"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "CtxGetId(dead, cu.out)",
+        "CtxGetDevice_v2(cu.out, dead)",
+        "CtxSetCurrent(dead)",
+        "CtxPushCurrent_v2(dead)",
+        "CtxSynchronize_v2(dead)",
+        "CtxRecordEvent(dead, event)",
+        "CtxWaitEvent(dead, event)",
+        "CtxEnablePeerAccess(dead, 0)",
+        "MemcpyPeer(block, live, block + 1, dead, 1)",
+        "MemcpyPeerAsync(block, dead, block + 1, live, 1, 0)",
+    ],
+)
+def test_a_call_on_a_context_that_has_ended_is_a_violation(cu, ending, call):
+    names = {"cu": cu, "live": cu.get("CtxGetCurrent"), "block": cu.alloc(), "event": cu.get("EventCreate", 2)}
+    if ending == "destroyed":
+        dead = cu.get("CtxCreate_v2", 0, cu.device)
+        cu.ok("CtxDestroy_v2", dead)
+    else:
+        dead = cu.get("DevicePrimaryCtxRetain", cu.device - 1)
+        cu.ok("DevicePrimaryCtxRelease_v2", cu.device - 1)
+    assert eval(f"cu.{call}", {**names, "dead": dead}) == DESTROYED
+    assert cu.caught(f"context {dead:#x} was destroyed")
+    assert cu.get("CtxGetCurrent") == names["live"]
+
+
+def test_a_thread_may_ask_about_its_own_context_after_another_has_destroyed_it(cu):
+    created = cu.get("CtxCreate_v2", 0, cu.device)
+    cu.in_thread(lambda: cu.ok("CtxDestroy_v2", created))
+    assert cu.CtxGetId(0, cu.out) == cu.CtxGetId(created, cu.out) == cu.CtxGetDevice(cu.out) == DESTROYED
+    assert cu.get("CtxPopCurrent_v2") == created
+
+
+def test_a_reset_context_stays_dead_until_it_is_retained_again(cu, sim):
+    device = cu.device + 1
+    context = cu.get("DevicePrimaryCtxRetain", device)
+    cu.ok("DevicePrimaryCtxReset_v2", device)
+    assert cu.CtxSetCurrent(context) == cu.CtxPushCurrent_v2(context) == cu.CtxGetId(context, cu.out) == DESTROYED
+    assert device not in sim.active_contexts() and sim.violations() == []
+    assert cu.get("DevicePrimaryCtxRetain", device) == context
+    cu.ok("CtxSetCurrent", context)
+    cu.alloc()
+
+
+def test_the_runtime_retains_a_reset_context_by_itself(cu, sim, cupy):
+    cu.ok("DevicePrimaryCtxReset_v2", cu.device)
+    assert cupy.cuda.runtime.getDevice() == cu.device and cu.device not in sim.active_contexts()
+    cupy.cuda.runtime.malloc(8)
+    assert cu.held() == 2 * MiB
+
+
+def test_each_context_takes_device_memory_when_asked_to(cu, sim):
+    sim.configure(capacity="100MiB", context_bytes="30MiB")
+    assert (cu.get("MemGetInfo_v2", cu.out), cu.held()) == (70 * MiB, 0)
+    created = cu.get("CtxCreate_v2", 0, cu.device)
+    assert cu.MemCreate(cu.out, 42 * MiB, cu.properties(), 0) == cu.MemAlloc_v2(cu.out, 42 * MiB) == OUT_OF_MEMORY
+    cu.ok("CtxDestroy_v2", created)
+    cu.create(42 * MiB)
+    assert cu.CtxCreate_v2(cu.out, 0, cu.device) == OUT_OF_MEMORY
+    cu.create(72 * MiB, device=cu.device + 1)
+    assert cu.DevicePrimaryCtxRetain(cu.out, cu.device + 1) == OUT_OF_MEMORY
+    assert cu.device + 1 not in sim.active_contexts()
+
+
+@pytest.mark.parametrize("streams", ["lazy", "eager"])
+def test_a_fresh_context_event_can_be_pending_on_an_idle_context(cu, sim, streams):
+    sim.configure(fresh_fences="pending", streams=streams)
+    cu.ok("CtxSynchronize")
+    event = record_context(cu)
+    assert [cu.EventQuery(event), cu.EventQuery(event)] == [NOT_READY, 0]
+
+
+@pytest.mark.parametrize("wait", ["event", "context", "stream"])
+def test_a_fresh_context_event_is_complete_after_a_wait_for_it(cu, sim, wait):
+    sim.configure(fresh_fences="pending")
+    event = record_context(cu)
+    if wait == "event":
+        cu.ok("EventSynchronize", event)
+    elif wait == "context":
+        cu.ok("CtxSynchronize")
+    else:
+        cu.ok("StreamWaitEvent", 0, event, 0)
+        cu.ok("StreamSynchronize", 0)
+    assert cu.EventQuery(event) == 0

@@ -37,6 +37,36 @@ def test_the_hosts_chunks_are_counted_apart(cu, sim, seam):
     create_on_host(cu)
 
 
+def test_each_numa_node_has_its_own_room(cu, sim):
+    def create(node):
+        handle = ctypes.c_uint64()
+        status = cu.MemCreate(ctypes.byref(handle), PAGE, (ctypes.c_uint32 * 8)(1, 0, 3, node), 0)
+        cu.handles += [] if status else [handle.value]
+        return status
+
+    assert [create(1), cu.get("DeviceGetAttribute", 134, 0)] == [1, 2**32 - 1]
+    sim.configure(host_nodes=["2MiB", 2 * PAGE, 0])
+    assert [cu.get("DeviceGetAttribute", 134, device) for device in range(4)] == [0, 1, 2, 0]
+    assert [create(node) for node in (0, 0, 1, 2, 3, -1)] == [0, 2, 0, 2, 1, 1]
+    assert [sim.host_bytes(node) for node in (0, 1, 2, None)] == [PAGE, PAGE, 0, 2 * PAGE]
+    cu.handles.append(cu.get("MemCreate", PAGE, (ctypes.c_uint32 * 8)(1, 0, 2, 0), 0))  # anywhere on the host
+    assert (sim.host_bytes(1), create(1)) == (2 * PAGE, 2)
+    cu.release(cu.handles[0])
+    assert (sim.host_bytes(0), create(0)) == (0, 0)
+
+
+def test_a_copy_across_a_seam_can_be_refused(cu, sim, seam):
+    sim.configure(host_chunks="refused_seams")
+    data, plain = ctypes.create_string_buffer(b"abc"), cu.alloc()
+    assert cu.MemcpyHtoD_v2(seam - 2, data, 4) == cu.MemcpyDtoH_v2(data, seam - 2, 4) == 1
+    assert cu.MemcpyDtoDAsync_v2(seam - 2, plain, 4, 0) == cu.Memcpy(plain, seam - 2, 4) == 1
+    cu.ok("MemcpyHtoD_v2", seam - 4, data, 4)
+    cu.ok("MemcpyDtoD_v2", seam, seam - 4, 4)
+    cu.fill(seam - 1, 1, size=2)
+    sim.drain()
+    assert bytes(cu.read(seam - 4, 4) + cu.read(seam, 4)) == b"abc\1\1bc\0"
+
+
 def test_only_the_hosts_chunks_can_be_opened_to_the_cpu(cu, seam):
     cu.ok("MemSetAccess", seam, PAGE, CPU_ACCESS, 1)
     assert cu.MemSetAccess(seam - PAGE, 2 * PAGE, CPU_ACCESS, 1) == 1

@@ -43,7 +43,7 @@ def test_numba_runs():
 
         cuda.close()
         assert sim.held_bytes() == 0
-        assert cuda.to_device(host).copy_to_host()[5] == 5
+        assert sim.active_contexts() == set()
         assert sim.violations() == []
     """)
     assert result.stderr == ""

@@ -30,7 +30,7 @@ def fork(rig: Rig) -> None:
 
 
 def _context_id(context: int) -> int | None:
-    """None if the context is said to be destroyed."""
+    """None if the context is said to be destroyed. It must be retained, or the call is undefined."""
     context_id = c_uint64()
     result = driver.attempt("cuCtxGetId", context, byref(context_id))
     if result in (_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED):
@@ -40,7 +40,7 @@ def _context_id(context: int) -> int | None:
     return context_id.value
 
 
-@CHECKS.add(Feature.CONTEXTS, "A context that is not primary can use the pool's memory, and its end can be seen")
+@CHECKS.add(Feature.CONTEXTS, "A context that is not primary can use the pool's memory")
 def other_context(rig: Rig) -> None:
     address = rig.chunks.span(False) if driver.attribute(driver.ATTRIBUTE_VMM) else rig.plain(PAGE)
     try:
@@ -48,13 +48,11 @@ def other_context(rig: Rig) -> None:
     except driver.CallError as error:
         raise UnavailableError(f"the device allows no second context: {error}") from error
     try:
-        before = _context_id(context)
         words = data.scramble(address, PAGE)
     finally:
         driver.call("cuCtxDestroy_v2", context)
         driver.call("cuCtxSetCurrent", rig.context)
     data.expect_stored(address, words, "what the other context wrote")
-    expect(_context_id(context) != before, "the destroyed context still has its id")
 
 
 @CHECKS.add(Feature.RESET, "A reset keeps the context's handle, and changes its id", resets_context=True)

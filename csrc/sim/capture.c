@@ -1,20 +1,14 @@
-/* Stream capture, and the calls that it forbids. */
+/* The captures under way, and what they forbid. */
 #include "history.h"
 #include "work.h"
-
-struct capture {
-    struct capture *next;
-    uint64_t id, thread;
-    CUstreamCaptureMode mode;
-    bool invalidated;
-    struct stream *origin, *members;
-    struct graph *graph;
-    uintptr_t graph_handle;
-};
 
 static struct capture *_Atomic captures; /* read without the lock, to see that there is none */
 static _Thread_local CUstreamCaptureMode thread_mode;
 static _Thread_local uint64_t thread_id; /* 0 until the thread begins a capture */
+
+bool sim_any_capture(void) { return atomic_load_explicit(&captures, memory_order_relaxed) != NULL; }
+
+bool sim_began_here(const struct capture *capture) { return capture->thread == thread_id; }
 
 CUresult sim_spoil(struct capture *capture, CUresult error, const char *why) {
     if (capture) capture->invalidated = true;
@@ -30,7 +24,7 @@ struct capture *sim_find_capture(uint64_t id) {
 CUresult sim_check_unsafe(void) {
     if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
     for (struct capture *capture = captures; capture; capture = capture->next) {
-        if (capture->thread == thread_id && capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+        if (sim_began_here(capture) && capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED)
             return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "unsafe during this thread's capture");
         if (capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL)
             return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
@@ -45,14 +39,14 @@ static bool has_member(const struct capture *capture, CUcontext context, bool bl
     return false;
 }
 
-static struct capture *capture_in(CUcontext context, bool blocking_only) {
+struct capture *sim_capture_in(CUcontext context, bool blocking_only) {
     for (struct capture *capture = captures; capture; capture = capture->next)
         if (has_member(capture, context, blocking_only)) return capture;
     return NULL;
 }
 
 CUresult sim_check_not_capturing(CUcontext context) {
-    struct capture *capture = capture_in(context, false);
+    struct capture *capture = sim_capture_in(context, false);
     if (!capture) return CUDA_SUCCESS;
     for (struct capture *other = capture->next; other; other = other->next)
         if (has_member(other, context, false)) other->invalidated = true;
@@ -60,7 +54,7 @@ CUresult sim_check_not_capturing(CUcontext context) {
 }
 
 CUresult sim_check_legacy_use(CUcontext context) {
-    struct capture *capture = capture_in(context, true);
+    struct capture *capture = sim_capture_in(context, true);
     if (!capture) return CUDA_SUCCESS;
     return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
                      "the legacy stream is used while a blocking stream captures");
@@ -121,63 +115,7 @@ CUresult sim_capture_wait(struct stream *stream, const struct event *event) {
     return sim_spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_MERGE, "the wait would merge two captures");
 }
 
-static void end(struct capture *capture, bool keep_graph) {
-    for (struct stream *member = capture->members; member; member = member->next_member) member->capture = NULL;
-    if (captures == capture) captures = capture->next;
-    for (struct capture *other = captures; other; other = other->next)
-        if (other->next == capture) other->next = capture->next;
-    capture->graph->capturing = false;
-    if (!keep_graph) {
-        sim_close(KIND_GRAPH, capture->graph_handle);
-        sim_drop_graph(capture->graph);
-    }
-    free(capture);
-}
-
-void sim_leave_capture(struct stream *stream) {
-    struct capture *capture = stream->capture;
-    if (!capture) return;
-    if (stream == capture->origin) {
-        end(capture, false);
-        return;
-    }
-    struct stream **link = &capture->members;
-    while (*link != stream) link = &(*link)->next_member;
-    *link = stream->next_member;
-    stream->capture = NULL;
-}
-
-/* Whether the origin's last node comes after all captured work. */
-static bool is_joined(const struct capture *capture) {
-    struct node *nodes = capture->graph->nodes;
-    for (size_t number = capture->graph->count; number; number--) {
-        struct node *node = &nodes[number - 1];
-        if (!node->reached && number != capture->origin->tip) {
-            if (node->is_work) return false;
-            continue;
-        }
-        for (int i = 0; i < 2; i++)
-            if (node->after[i]) nodes[node->after[i] - 1].reached = true;
-    }
-    return true;
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
-    ENTER_UNLOCKED(cuThreadExchangeStreamCaptureMode);
-    REQUIRE_VALUE(*mode <= CU_STREAM_CAPTURE_MODE_RELAXED, "%u is not a capture mode", *mode);
-    CUstreamCaptureMode previous = thread_mode;
-    thread_mode = *mode;
-    *mode = previous;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode) {
-    ENTER(cuStreamBeginCapture);
-    struct stream *stream;
-    TRY(sim_find_stream(handle, &stream));
-    REQUIRE_VALUE(mode <= CU_STREAM_CAPTURE_MODE_RELAXED, "%u is not a capture mode", mode);
-    REQUIRE(!sim_is_legacy(stream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot capture");
-    REQUIRE(!stream->capture, CUDA_ERROR_ILLEGAL_STATE, "the stream is already capturing");
+CUresult sim_begin_capture(struct stream *stream, CUstreamCaptureMode mode) {
     struct capture *capture = malloc(sizeof *capture);
     struct graph *graph = capture ? malloc(sizeof *graph) : NULL;
     uintptr_t graph_handle = sim_open(KIND_GRAPH, graph);
@@ -201,61 +139,37 @@ CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
-    ENTER(cuStreamEndCapture);
-    struct stream *stream;
-    TRY(sim_find_stream(handle, &stream));
-    struct capture *capture = stream->capture;
-    REQUIRE(capture, CUDA_ERROR_ILLEGAL_STATE, "the stream is not capturing");
-    if (stream != capture->origin)
-        return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED, "the capture began on another stream");
-    if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture->thread != thread_id)
-        return sim_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "the capture began on another thread");
-    CUresult result = CUDA_SUCCESS;
-    if (capture->invalidated)
-        result = CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-    else if (!is_joined(capture))
-        result = sim_violation(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, "a forked stream's work was never joined");
-    if (graph) *graph = result ? NULL : (CUgraph)capture->graph_handle;
-    end(capture, graph && !result);
-    return result;
-}
-
-static CUresult describe(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph) {
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (!atomic_load_explicit(&captures, memory_order_relaxed)) {
-        CUcontext context;
-        if ((uintptr_t)handle <= (uintptr_t)CU_STREAM_PER_THREAD) return sim_need_context(&context);
-        if (sim_object(KIND_STREAM, (uintptr_t)handle)) return CUDA_SUCCESS;
+void sim_end_capture(struct capture *capture, bool keep_graph) {
+    for (struct stream *member = capture->members; member; member = member->next_member) member->capture = NULL;
+    if (captures == capture) captures = capture->next;
+    for (struct capture *other = captures; other; other = other->next)
+        if (other->next == capture) other->next = capture->next;
+    capture->graph->capturing = false;
+    if (!keep_graph) {
+        sim_close(KIND_GRAPH, capture->graph_handle);
+        sim_drop_graph(capture->graph);
     }
-    LOCK_SCOPE;
-    struct stream *stream;
-    TRY(sim_find_stream(handle, &stream));
-    if (sim_is_legacy(stream) && capture_in(stream->context, true)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    free(capture);
+}
+
+void sim_leave_capture(struct stream *stream) {
     struct capture *capture = stream->capture;
-    if (!capture) return CUDA_SUCCESS;
-    *status = capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    if (id && !capture->invalidated) *id = capture->id;
-    if (graph && !capture->invalidated) *graph = (CUgraph)capture->graph_handle;
+    if (!capture) return;
+    if (stream == capture->origin) {
+        sim_end_capture(capture, false);
+        return;
+    }
+    struct stream **link = &capture->members;
+    while (*link != stream) link = &(*link)->next_member;
+    *link = stream->next_member;
+    stream->capture = NULL;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    ENTER_UNLOCKED(cuThreadExchangeStreamCaptureMode);
+    REQUIRE_VALUE(*mode <= CU_STREAM_CAPTURE_MODE_RELAXED, "%u is not a capture mode", *mode);
+    CUstreamCaptureMode previous = thread_mode;
+    thread_mode = *mode;
+    *mode = previous;
     return CUDA_SUCCESS;
-}
-
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
-    ENTER_UNLOCKED(cuStreamIsCapturing);
-    return describe(handle, status, NULL, NULL);
-}
-
-CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
-                                   const CUgraphNode **dependencies, const CUgraphEdgeData **edges, size_t *count) {
-    ENTER_UNLOCKED(cuStreamGetCaptureInfo);
-    /* Nodes have no handles here. */
-    if (dependencies) *dependencies = NULL;
-    if (edges) *edges = NULL;
-    if (count) *count = 0;
-    return describe(handle, status, id, graph);
-}
-
-CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
-                                   const CUgraphNode **dependencies, size_t *count) {
-    return cuStreamGetCaptureInfo_v3(handle, status, id, graph, dependencies, NULL, count);
 }

@@ -20,10 +20,6 @@ struct task {
 
 /* ---- task.c */
 
-extern bool sim_computing;
-/* A task has failed and the violation has not been taken, so device memory may hold anything. */
-extern atomic_bool sim_task_failed;
-
 /* NULL if the host has no memory. */
 struct task *sim_new_task(const struct cusim_kernel *kernel, void **arguments);
 /* `launched` is the id drawn when its graph was launched, or 0. */
@@ -39,16 +35,23 @@ void sim_run_grid(struct task *task);
 /* After a jump out of sim_run_grid: drops the threads that were under way. */
 void sim_abandon_grid(void);
 
-/* ---- window.c */
+/* ---- reach.c */
 
-bool sim_open_window(void);
-/* Zeros, in pages that can appear in the window too. */
-void *sim_shareable_pages(uint64_t size);
 /* Hides whatever the kernel that is about to run must not see. */
 void sim_prepare_window(const struct task *task, uint64_t launched);
 /* Makes the memory at `address` visible to that kernel. Returns why it may not be touched, or NULL. */
 const char *sim_reveal(uint64_t address);
+
+/* ---- window.c */
+
+/* The addresses that it covers, or NULL. */
+const struct span *sim_open_window(void);
+/* Zeros, in pages that can appear in the window too. */
+void *sim_shareable_pages(uint64_t size);
+/* Makes such pages appear at these addresses. Other memory may be hidden to make room. */
+bool sim_show(void *pages, const struct span *range, bool writable);
 /* For memory that is unmapped or freed, or whose access rights change. */
 void sim_hide(const struct span *range);
+void sim_hide_all(void);
 
 #endif

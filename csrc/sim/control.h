@@ -52,7 +52,7 @@ struct cusim_stats {
     uint64_t host, host_peak; /* chunks located on the host */
     uint64_t host_by_node[CUSIM_MAX_NODES];
     uint64_t moved; /* bytes of chunks that were mapped again, at another address */
-    uint64_t copied, driver_nanoseconds;
+    uint64_t driver_nanoseconds;
     uint64_t active_contexts; /* one bit per device */
     uint64_t streams, events, handles, mappings, allocations, reservations, graphs, user_objects;
 };

@@ -4,10 +4,6 @@
 #include <limits.h>
 #include <stdio.h>
 
-CUresult sim_check_device(int device) {
-    return device >= 0 && device < sim_options.devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
-}
-
 int sim_attribute(CUdevice_attribute attribute, int device) {
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
@@ -55,6 +51,14 @@ static int first_version_with(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return 13000;
     default: return 0;
     }
+}
+
+CUresult cuInit(unsigned flags) {
+    ENTER(cuInit);
+    REQUIRE_VALUE(flags == 0, "flags must be 0");
+    if (!sim_options.devices) return CUDA_ERROR_NO_DEVICE;
+    sim_initialised = true;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuDriverGetVersion(int *version) {

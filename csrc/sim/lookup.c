@@ -1,19 +1,6 @@
 /* Looking up entry points and error names. These work before cuInit and after a fork, and are never made to fail. */
 #include "sim.h"
 
-static _Thread_local const char *unsupported;
-
-CUresult sim_unsupported(const char *name) {
-    unsupported = name;
-    return CUDA_ERROR_NOT_SUPPORTED;
-}
-
-const char *cusim_take_unsupported(void) {
-    const char *name = unsupported;
-    unsupported = NULL;
-    return name;
-}
-
 static CUresult not_simulated(void) { return sim_unsupported("this CUDA driver call"); }
 
 /* Entry points that exist only to refuse by name, whatever their arguments.

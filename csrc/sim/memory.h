@@ -11,8 +11,6 @@
 #include "sim.h"
 #include "tree.h"
 
-#define PAGE ((uint64_t)2 << 20)
-
 enum { CPU_BIT = 1 << CUSIM_MAX_DEVICES };
 
 struct chunk {
@@ -47,8 +45,6 @@ struct region {
     unsigned readers, writers; /* one bit per device, and CPU_BIT */
     bool has_page_tables;      /* from its first cuMemSetAccess on */
 };
-
-static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
 
 /* ---- memory.c */
 

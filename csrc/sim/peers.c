@@ -37,30 +37,3 @@ bool sim_peer_is_enabled(int device, int peer) {
         if (sim_device_of(context) == device && context->enabled_peers >> peer & 1) return true;
     return false;
 }
-
-static CUresult set_peer_access(CUcontext peer_context, bool enable) {
-    CUcontext context;
-    TRY(sim_need_context(&context));
-    REQUIRE(peer_context && peer_context != context, CUDA_ERROR_INVALID_CONTEXT, "the peer is not another context");
-    TRY(sim_find_context(&peer_context));
-    int device = sim_device_of(context), peer = sim_device_of(peer_context);
-    unsigned bit = 1u << peer;
-    if (enable && !sim_can_be_peers(device, peer)) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
-    if (enable == ((context->enabled_peers & bit) != 0))
-        return enable ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
-    if (enable) TRY(sim_link_peer(device, peer));
-    if (!enable) sim_unlink_peers(device, bit);
-    context->enabled_peers ^= bit;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
-    ENTER(cuCtxEnablePeerAccess);
-    REQUIRE_VALUE(flags == 0, "flags must be 0");
-    return set_peer_access(peer, true);
-}
-
-CUresult cuCtxDisablePeerAccess(CUcontext peer) {
-    ENTER(cuCtxDisablePeerAccess);
-    return set_peer_access(peer, false);
-}

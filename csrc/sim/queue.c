@@ -34,7 +34,7 @@ static void lead_pending(struct stream *stream) {
     stream->changed = true;
 }
 
-static CUresult append(struct stream *stream, const struct op *model) {
+CUresult sim_append(struct stream *stream, const struct op *model) {
     if (model) {
         struct op *op = malloc(sizeof *op);
         if (!op) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -51,7 +51,7 @@ static CUresult append(struct stream *stream, const struct op *model) {
 
 CUresult sim_queue_wait(struct stream *stream, struct stream *other, uint64_t number) {
     if (other == stream || other->finished >= number) return CUDA_SUCCESS;
-    TRY(append(stream, &(struct op){.type = OP_WAIT, .wait = {other, number}}));
+    TRY(sim_append(stream, &(struct op){.type = OP_WAIT, .wait = {other, number}}));
     other->references++;
     return CUDA_SUCCESS;
 }
@@ -71,19 +71,12 @@ CUresult sim_order(struct stream *stream) {
     return CUDA_SUCCESS;
 }
 
-CUresult sim_submit(struct stream *stream, const struct op *op) {
-    if (!op || op->type != OP_TRANSFER || !op->transfer.probes) sim_probing_since = 0;
-    if (stream->capture) return sim_capture_op(stream, op);
-    TRY(sim_order(stream));
-    return append(stream, op);
-}
-
 CUresult sim_summarise(CUcontext context) {
     struct stream *summary = context->summary;
     /* The summary moves to the head of the list as it grows, which is behind this loop. */
     for (struct stream *stream = context->pending; stream && stream->changed; stream = stream->next_pending)
         TRY(sim_queue_wait(summary, stream, stream->queued));
-    if (sim_options.streams == CUSIM_BUSY) TRY(append(summary, NULL));
+    if (sim_options.streams == CUSIM_BUSY) TRY(sim_append(summary, NULL));
     for (struct stream *stream = context->pending; stream && stream->changed; stream = stream->next_pending)
         stream->changed = false;
     return CUDA_SUCCESS;

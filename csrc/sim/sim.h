@@ -3,6 +3,15 @@
  * One mutex guards all state but the atomics. It is dropped while a host callback runs, so after anything that runs
  * queued work, a pointer is valid only if a reference was held on it. The calls that an allocator makes on every hit
  * take no lock.
+ *
+ * The files form layers, and each uses only files that are listed before it. tests/test_layers.py looks for cycles.
+ *
+ *   The base          tree, handles, state, violations, enter, cost
+ *   Memory            context, peers, window, memory, pages, history
+ *   Work              transfer, uploads, reach, grid, task, graph, queue, capture
+ *   The way out       leave
+ *   The entry points  stream, event, device, allocate, vmm, pointer, kernel, and the files named *_calls
+ *   The ways in       control, lookup, runtime
  */
 #ifndef SIM_SIM_H
 #define SIM_SIM_H
@@ -44,38 +53,74 @@ enum call {
 #define REQUIRE_VALUE(condition, ...) REQUIRE(condition, CUDA_ERROR_INVALID_VALUE, __VA_ARGS__)
 
 /* Holds the lock until the enclosing block ends. */
+#define BARE_LOCK_SCOPE __attribute__((cleanup(sim_unlock), unused)) int lock_scope = sim_lock()
+/* The same, and first does the work that has become due: see leave.c. */
 #define LOCK_SCOPE __attribute__((cleanup(sim_leave), unused)) int lock_scope = sim_lock()
 #define ENTER_UNLOCKED(name) TRY(sim_enter(CALL_##name))
 #define ENTER(name)                                                                                                    \
     TRY(sim_enter(CALL_##name));                                                                                       \
     LOCK_SCOPE
 
+#define PAGE ((uint64_t)2 << 20)
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
+
 /* ---- state.c */
 
 extern struct cusim_options sim_options;
 extern struct cusim_stats sim_stats;
+extern bool sim_computing; /* see compute.h */
+extern atomic_bool sim_initialised, sim_forked;
+extern const char *const sim_call_names[CALL_COUNT];
 
-/* Counts the call, and fails it before cuInit, after a fork, inside a callback, or when a fault is due. */
-CUresult sim_enter(enum call call);
+extern _Thread_local struct sim_thread {
+    enum call call; /* the one under way */
+    bool in_callback;
+} sim_thread;
+
+void sim_set_options(const struct cusim_options *options);
 /* Needs no lock. */
 int sim_driver_version(void);
 static inline CUresult sim_need_version(int version) {
     return sim_driver_version() < version ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
 }
+static inline CUresult sim_check_device(int device) {
+    return device >= 0 && device < sim_options.devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+/* Unique for the life of the process, and rising. Needs the lock. */
+uint64_t sim_new_id(void);
+
 int sim_lock(void);
-void sim_leave(int *scope);
+void sim_unlock(int *scope);
+/* A second lock, for the faults and the violations. It is taken after the first, or alone. */
+void sim_lock_reports(void);
+void sim_unlock_reports(void);
 /* With the lock held: sleeps until some callback has returned. */
 void sim_await_callback(void);
 /* With the lock held: drops it around code of the caller's, which may not call the driver. */
 void sim_begin_callback(void);
 void sim_end_callback(void);
+
+/* ---- violations.c */
+
+/* A kernel has failed and the violation has not been taken, so device memory may hold anything. */
+extern atomic_bool sim_task_failed;
+
 /* Records a violation by the current call, with or without the lock, and returns `error`. */
 CUresult sim_violation(CUresult error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* Records one found later, in work that `call` queued. */
 void sim_late_violation(enum call call, const char *format, ...) __attribute__((format(printf, 2, 3)));
-enum call sim_current_call(void);
-/* Unique for the life of the process, and rising. Needs the lock. */
-uint64_t sim_new_id(void);
+void sim_forget_violations(void);
+/* Notes the name for cusim_take_unsupported, and returns NOT_SUPPORTED. */
+CUresult sim_unsupported(const char *name);
+
+/* ---- enter.c, leave.c */
+
+/* Counts the call, and fails it before cuInit, after a fork, inside a callback, or when a fault is due. */
+CUresult sim_enter(enum call call);
+/* Clears the counts and the faults. */
+void sim_forget_calls(void);
+void sim_leave(int *scope);
 
 /* ---- handles.c */
 
@@ -125,13 +170,18 @@ static inline int sim_device_of(CUcontext context) {
 bool sim_is_context(CUcontext context);
 /* This thread's context, active or not, or NULL. */
 CUcontext sim_top_context(void);
+/* Returns false when the thread's stack is full. */
+bool sim_push_context(CUcontext context);
+void sim_pop_context(void);
+/* Replaces the top of the stack. NULL only pops it. */
+void sim_set_context(CUcontext context);
 /* This thread's context, for a call that needs one. */
 CUresult sim_need_context(CUcontext *context);
 /* For a call that names a context, where NULL means this thread's. */
 CUresult sim_find_context(CUcontext *context);
-/* For a call that only names a context, or asks about one. A primary context that was reset and is still retained, and
- * this thread's own context, then answer CONTEXT_IS_DESTROYED. Naming any other dead context is a violation. */
-CUresult sim_check_alive(CUcontext context);
+
+/* ---- context_calls.c */
+
 /* What the runtime does: it retains a device's context once for the whole process, and again after a reset. */
 CUresult sim_retain_for_runtime(int device);
 /* As above, and makes that context current. */
@@ -139,7 +189,6 @@ CUresult sim_bind(int device);
 
 /* ---- device.c */
 
-CUresult sim_check_device(int device);
 int sim_attribute(CUdevice_attribute attribute, int device);
 
 /* ---- peers.c */
@@ -151,10 +200,5 @@ CUresult sim_link_peer(int device, int peer);
 void sim_unlink_peers(int device, unsigned peers);
 /* Whether a context on `device` has enabled access to `peer`. */
 bool sim_peer_is_enabled(int device, int peer);
-
-/* ---- lookup.c */
-
-/* Notes the name for cusim_take_unsupported, and returns NOT_SUPPORTED. */
-CUresult sim_unsupported(const char *name);
 
 #endif

@@ -4,6 +4,8 @@
 
 #include <pthread.h>
 
+_Thread_local uint64_t sim_probing_since;
+
 static _Thread_local struct stream *per_thread[MAX_CONTEXTS];
 static pthread_key_t thread_exit;
 static uint64_t syncs_forgotten;
@@ -53,6 +55,13 @@ CUresult sim_find_stream(CUstream handle, struct stream **stream) {
 CUresult sim_use_stream(CUstream handle, struct stream **stream) {
     TRY(sim_find_stream(handle, stream));
     return sim_is_legacy(*stream) ? sim_check_legacy_use((*stream)->context) : CUDA_SUCCESS;
+}
+
+CUresult sim_submit(struct stream *stream, const struct op *op) {
+    if (!op || op->type != OP_TRANSFER || !op->transfer.probes) sim_probing_since = 0;
+    if (stream->capture) return sim_capture_op(stream, op);
+    TRY(sim_order(stream));
+    return sim_append(stream, op);
 }
 
 static CUresult finish_stream(struct stream *stream) {

@@ -10,9 +10,6 @@
 
 enum { ARGUMENT_ALIGNMENT = 16, SIGNAL_STACK = 256 << 10 };
 
-bool sim_computing;
-atomic_bool sim_task_failed;
-
 static const unsigned key_size = sizeof(uint64_t);
 static const struct cusim_kernel library_kernel = {.count = 1, .sizes = &key_size};
 static cusim_library_server serve;
@@ -34,15 +31,17 @@ static struct {
 } fault;
 
 int cusim_start_computing(cusim_library_server server) {
-    LOCK_SCOPE;
-    if (!sim_make_stacks() || !sim_open_window()) return errno;
+    BARE_LOCK_SCOPE;
+    const struct span *window = sim_make_stacks() ? sim_open_window() : NULL;
+    if (!window) return errno;
+    sim_move_device_addresses(window->start, window->size);
     serve = server;
     sim_computing = true;
     return 0;
 }
 
 void *cusim_function(const void *kernel) {
-    LOCK_SCOPE;
+    BARE_LOCK_SCOPE;
     return (void *)sim_open(KIND_FUNCTION, (void *)(kernel ? kernel : &library_kernel));
 }
 
@@ -147,7 +146,7 @@ void sim_fail_task(const char *why) {
 CUresult sim_check_results(void) { return sim_task_failed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS; }
 
 int cusim_library_copy(uint64_t address, void *buffer, size_t size, int to_device) {
-    LOCK_SCOPE;
+    BARE_LOCK_SCOPE;
     struct side device = {.address = address, .device = current.task->device, .tracked = true};
     struct side host = {.address = (uintptr_t)buffer};
     return sim_run_transfer(&(struct transfer){.to = to_device ? device : host,

@@ -72,7 +72,7 @@ static void touch(uint64_t address) {
 }
 
 void cusim_declare_kernel(const uint64_t *addresses, size_t address_count) {
-    LOCK_SCOPE;
+    BARE_LOCK_SCOPE;
     for (size_t i = 0; i < address_count && count; i++) touch(addresses[i]);
     next_kernel_is_declared = true;
 }
@@ -92,7 +92,7 @@ static void keep(uint64_t start, const void *source, uint64_t size) {
 }
 
 void sim_uploads_see_transfer(const struct transfer *transfer) {
-    uint64_t start = transfer->to.address, size = (transfer->height - 1) * transfer->to.pitch + transfer->width;
+    uint64_t start = transfer->to.address, size = sim_extent(transfer, &transfer->to);
     if (!is_alone || !is_device_memory(start)) return;
     for (size_t index = find(start, size); index < count; index = find(start, size)) free(take_out(index).bytes);
 
@@ -104,7 +104,7 @@ void sim_uploads_see_transfer(const struct transfer *transfer) {
 
 /* A copy of the upload that holds all of the range, with a copy of the range's bytes. No bytes if there is none. */
 static struct upload look_up(uint64_t start, uint64_t size) {
-    LOCK_SCOPE;
+    BARE_LOCK_SCOPE;
     size_t index = find(start, size);
     if (index == count) return (struct upload){0};
     struct upload found = uploads[index];

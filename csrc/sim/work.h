@@ -96,6 +96,35 @@ struct graph {
     struct share *shares;
 };
 
+struct user_object {
+    struct user_object *next_dead;
+    uintptr_t handle;
+    uint64_t references, held_by_graphs;
+    CUhostFn destructor;
+    void *argument;
+};
+
+/* A graph's references to one user object. */
+struct share {
+    struct share *next;
+    struct user_object *object;
+    unsigned count;
+};
+
+struct capture {
+    struct capture *next;
+    uint64_t id, thread;
+    CUstreamCaptureMode mode;
+    bool invalidated;
+    struct stream *origin, *members;
+    struct graph *graph;
+    uintptr_t graph_handle;
+};
+
+/* The bytes from the first that one end of a transfer touches to the last. */
+static inline uint64_t sim_extent(const struct transfer *transfer, const struct side *side) {
+    return (transfer->height - 1) * side->pitch + transfer->width;
+}
 static inline bool sim_is_legacy(const struct stream *stream) { return stream == stream->context->legacy; }
 static inline bool sim_is_blocking(const struct stream *stream) { return !(stream->flags & CU_STREAM_NON_BLOCKING); }
 
@@ -103,8 +132,8 @@ static inline bool sim_is_blocking(const struct stream *stream) { return !(strea
 
 struct stream *sim_new_stream(CUcontext context, unsigned flags);
 void sim_drop_stream(struct stream *stream);
-/* Queues a copy of `op`, or a kernel if it is NULL, or adds it to the stream's capture. */
-CUresult sim_submit(struct stream *stream, const struct op *op);
+/* Queues a copy of `op`, or a kernel if it is NULL. */
+CUresult sim_append(struct stream *stream, const struct op *op);
 CUresult sim_queue_wait(struct stream *stream, struct stream *other, uint64_t number);
 /* Queues the implicit waits between the legacy stream and blocking streams, and those of cuCtxWaitEvent. */
 CUresult sim_order(struct stream *stream);
@@ -123,9 +152,14 @@ void sim_run_ready(void);
 
 /* ---- stream.c, event.c */
 
+/* The id drawn when this thread last made a chunk on the host, or 0 if it has queued other work than probes since. */
+extern _Thread_local uint64_t sim_probing_since;
+
 CUresult sim_find_stream(CUstream handle, struct stream **stream);
 /* As above, for a call that queues work on the stream or waits for it. */
 CUresult sim_use_stream(CUstream handle, struct stream **stream);
+/* Queues `op` as sim_append does, after the stream's implicit waits, or adds it to the stream's capture. */
+CUresult sim_submit(struct stream *stream, const struct op *op);
 /* Blocks the host until the stream is idle, and counts a wait. */
 CUresult sim_wait_for_stream(struct stream *stream);
 /* Busy mode: earlier syncs no longer make any stream look idle. */
@@ -142,7 +176,15 @@ CUresult sim_check_not_capturing(CUcontext context);
 CUresult sim_check_legacy_use(CUcontext context);
 /* Invalidates the capture, if there is one, and records the violation. */
 CUresult sim_spoil(struct capture *capture, CUresult error, const char *why);
+/* Needs no lock. */
+bool sim_any_capture(void);
 struct capture *sim_find_capture(uint64_t id);
+/* A capture that a stream of the context takes part in, or NULL. */
+struct capture *sim_capture_in(CUcontext context, bool blocking_only);
+/* Whether this thread began it. */
+bool sim_began_here(const struct capture *capture);
+CUresult sim_begin_capture(struct stream *stream, CUstreamCaptureMode mode);
+void sim_end_capture(struct capture *capture, bool keep_graph);
 CUresult sim_capture_op(struct stream *stream, const struct op *op);
 CUresult sim_capture_record(struct stream *stream, struct event *event);
 CUresult sim_capture_wait(struct stream *stream, const struct event *event);
@@ -152,19 +194,23 @@ void sim_leave_capture(struct stream *stream);
 /* ---- graph.c */
 
 void sim_drop_graph(struct graph *graph);
+void sim_release_user_object(struct user_object *object, unsigned count);
 /* Calls the destructors of user objects that have lost their last reference. */
 void sim_run_destructors(void);
 
-/* ---- transfer.c, kernel.c */
+/* ---- transfer.c */
+
+/* The addresses of a transfer are checked twice: when it is issued, and again when it runs. */
+bool sim_accepts_transfer(const struct transfer *transfer);
+/* Returns false, with a violation, if either end may not be touched. */
+bool sim_run_transfer(const struct transfer *transfer);
+
+/* ---- kernel.c, transfer_calls.c */
 
 extern bool sim_kernels_launched;
 
 /* Launches a kernel that belongs to no module. */
 CUresult sim_launch(CUstream stream);
-/* The id drawn when this thread last made a chunk on the host, or 0 if it has queued other work than probes since. */
-extern _Thread_local uint64_t sim_probing_since;
-/* Returns false, with a violation, if either end may not be touched. */
-bool sim_run_transfer(const struct transfer *transfer);
 /* The runtime's copies. `kind` is a cudaMemcpyKind. */
 CUresult sim_copy(void *to, const void *from, size_t size, int kind, CUstream stream, bool async);
 CUresult sim_copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,

@@ -167,11 +167,6 @@ def advance(seconds: float) -> None:
     _driver().cusim_advance(round(seconds * 1e9))
 
 
-def copied_bytes() -> int:
-    """The bytes that copies have moved since the last reset."""
-    return int(_stats().copied)
-
-
 def host_bytes(node: int | None = None) -> int:
     """The memory of chunks that `cuMemCreate` located on the host, or on one NUMA node. `held_bytes` leaves it out."""
     if node is None:

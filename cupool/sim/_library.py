@@ -33,7 +33,7 @@ class Stats(ctypes.Structure):
         ("peak", c_uint64 * MAX_DEVICES),
         *((name, c_uint64) for name in ("pinned", "reserved", "waits", "host", "host_peak")),
         ("host_by_node", NodeBytes),
-        *((name, c_uint64) for name in ("moved", "copied", "driver_nanoseconds", "active_contexts", *OBJECTS)),
+        *((name, c_uint64) for name in ("moved", "driver_nanoseconds", "active_contexts", *OBJECTS)),
     )
 
 
@@ -46,7 +46,6 @@ def load() -> ctypes.CDLL:
         ("configure", c_int, POINTER(Options)),
         ("get_stats", None, POINTER(Stats)),
         ("drain_stream", c_int, c_void_p),
-        ("clock", c_uint64),
         ("advance", None, c_uint64),
         ("call_name", c_char_p, c_int),
         ("call_count", c_uint64, c_int),

@@ -6,7 +6,13 @@
 
 #include <sys/mman.h>
 
-static void release(struct region *region) {
+void sim_release_region(struct region *region) {
+    if (region->type == REGION_IMPORTED) {
+        struct space *space = sim_space_at(region->span.start);
+        sim_hide(&space->span);
+        sim_release_space(space);
+        free(space);
+    }
     if (region->type == REGION_ALLOCATED) sim_leave_pages(region);
     if (region->type == REGION_MANAGED || region->type == REGION_PINNED)
         munmap((void *)(uintptr_t)region->span.start, region->span.size);
@@ -28,12 +34,10 @@ static void revoke_access(struct region *region, int device) {
 /* Virtual memory belongs to no context, so it stays until it is unmapped and released. But after the primary context's
  * end nothing may use it. */
 void sim_destroy_memory(CUcontext context) {
-    for (uint64_t end = UINT64_MAX; end;) {
-        struct region *region = sim_region_in(0, end);
-        if (!region) return;
-        end = region->span.start;
+    for (struct region *region = sim_last_region(), *next; region; region = next) {
+        next = sim_region_before(region->span.start);
         if (region->type == REGION_MAPPED && sim_is_primary(context)) revoke_access(region, sim_device_of(context));
-        if (region->context == context) release(region);
+        if (region->context == context) sim_release_region(region);
     }
 }
 
@@ -84,7 +88,7 @@ static CUresult wait_and_release(uint64_t address, unsigned types) {
     region = sim_region_at(address);
     REQUIRE_VALUE(region && region->id == id, "%#llx was freed by two threads at once", (unsigned long long)address);
     pay_for_free(region);
-    release(region);
+    sim_release_region(region);
     return CUDA_SUCCESS;
 }
 

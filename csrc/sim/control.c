@@ -30,7 +30,6 @@ void cusim_get_stats(struct cusim_stats *stats) {
         stats->active_contexts |= (uint64_t)(context->id != 0) << sim_device_of(context);
     stats->streams = sim_open_count(KIND_STREAM);
     stats->events = sim_open_count(KIND_EVENT);
-    stats->handles = sim_open_count(KIND_CHUNK);
     stats->graphs = sim_open_count(KIND_GRAPH) + sim_open_count(KIND_EXECUTABLE);
     stats->user_objects = sim_open_count(KIND_USER_OBJECT);
 }

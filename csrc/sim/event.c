@@ -3,6 +3,7 @@
 #include "work.h"
 
 #include <time.h>
+#include <unistd.h>
 
 static CUresult find_event(CUevent handle, struct event **event) {
     *event = sim_object(KIND_EVENT, (uintptr_t)handle);
@@ -59,6 +60,19 @@ CUresult cuEventDestroy_v2(CUevent handle) {
     struct event *event;
     TRY(find_event(handle, &event));
     destroy((uintptr_t)handle);
+    return CUDA_SUCCESS;
+}
+
+/* The handle names the event, but opening it is not simulated. */
+CUresult cuIpcGetEventHandle(CUipcEventHandle *shared, CUevent handle) {
+    ENTER(cuIpcGetEventHandle);
+    struct event *event;
+    TRY(find_event(handle, &event));
+    REQUIRE_VALUE(event->flags & CU_EVENT_INTERPROCESS && event->flags & CU_EVENT_DISABLE_TIMING,
+                  "the event needs the flags INTERPROCESS and DISABLE_TIMING");
+    uint64_t identity[] = {(uint64_t)getpid(), (uintptr_t)handle};
+    memset(shared, 0, sizeof *shared);
+    memcpy(shared, identity, sizeof identity);
     return CUDA_SUCCESS;
 }
 

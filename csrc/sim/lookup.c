@@ -7,7 +7,7 @@ static CUresult not_simulated(void) { return sim_unsupported("this CUDA driver c
  * NVRTC crashes on a driver that has cuInit and no cuGetExportTable. */
 /* clang-format off */
 #define REFUSED(F) \
-    F(cuGetExportTable, ) F(cuIpcOpenMemHandle, _v2) F(cuLinkCreate, _v2) \
+    F(cuGetExportTable, ) F(cuIpcOpenEventHandle, ) F(cuLinkCreate, _v2) \
     F(cuMemAllocAsync, ) F(cuModuleGetGlobal, _v2)
 #define REFUSE(name, suffix) \
     __attribute__((visibility("default"))) CUresult name##suffix(void) { return sim_unsupported(#name); }

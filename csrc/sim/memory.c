@@ -3,6 +3,7 @@
 #include "compute.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define HOST_ADDRESS_END ((uint64_t)1 << 48)
 
@@ -43,7 +44,7 @@ static struct chunk *new_chunk(int device, uint64_t size) {
     static uint64_t next_page;
     struct chunk *chunk = malloc(sizeof *chunk);
     if (!chunk) return NULL;
-    *chunk = (struct chunk){.size = size, .references = 1, .device = device, .first_page = next_page};
+    *chunk = (struct chunk){.size = size, .references = 1, .device = device, .first_page = next_page, .file = -1};
     next_page += size / PAGE;
     return chunk;
 }
@@ -69,14 +70,24 @@ struct chunk *sim_new_host_chunk(int device, int node, uint64_t size) {
     return chunk;
 }
 
+struct chunk *sim_new_imported_chunk(int device, uint64_t size, unsigned char *bytes) {
+    struct chunk *chunk = new_chunk(device, size);
+    if (!chunk) return NULL;
+    chunk->imported = true;
+    chunk->bytes = bytes;
+    return chunk;
+}
+
 void sim_drop_chunk(struct chunk *chunk) {
     if (--chunk->references) return;
     if (chunk->on_host) {
         sim_stats.host_by_node[chunk->node] -= chunk->size;
         sim_stats.host -= chunk->size;
-    } else {
+    } else if (!chunk->imported) {
         sim_stats.held[chunk->device] -= chunk->size;
     }
+    if (chunk->handle) sim_close(KIND_CHUNK, chunk->handle);
+    if (chunk->file >= 0) close(chunk->file);
     if (chunk->bytes) munmap(chunk->bytes, chunk->size);
     free(chunk);
 }

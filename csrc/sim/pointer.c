@@ -2,8 +2,6 @@
 #include "memory.h"
 #include "work.h"
 
-#include <unistd.h>
-
 static bool is_pinned(const struct region *region) {
     return region->type == REGION_PINNED || region->type == REGION_REGISTERED;
 }
@@ -23,6 +21,8 @@ static CUresult describe(void *out, CUpointer_attribute attribute, CUdeviceptr a
         ANSWER(unsigned, !region ? 0 : is_on_host(region) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: ANSWER(CUdeviceptr, region ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER: ANSWER(void *, (uintptr_t)(region && region->chunk ? 0 : address));
+    case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: ANSWER(unsigned, region && region->sync_memops);
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: ANSWER(CUmemoryPool, NULL);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID: ANSWER(unsigned long long, region ? region->id : 0);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: ANSWER(unsigned, region && region->type == REGION_MANAGED);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: ANSWER(int, region ? region->device : -2);
@@ -31,7 +31,7 @@ static CUresult describe(void *out, CUpointer_attribute attribute, CUdeviceptr a
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE: ANSWER(size_t, range ? range->size : 0);
     case CU_POINTER_ATTRIBUTE_MAPPED: ANSWER(unsigned, region != NULL);
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
-        ANSWER(unsigned, mapped ? region->chunk->rdma : region && region->chunk);
+        ANSWER(unsigned, mapped ? region->chunk->properties.allocFlags.gpuDirectRDMACapable : region && region->chunk);
     default: return sim_unsupported("this attribute of cuPointerGetAttribute");
     }
 }
@@ -46,6 +46,25 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
     ENTER(cuPointerGetAttributes);
     for (unsigned i = 0; i < count; i++) TRY(describe(out[i], attributes[i], address, sim_region_at(address)));
     return CUDA_SUCCESS;
+}
+
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+    ENTER(cuPointerSetAttribute);
+    REQUIRE_VALUE(attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, "only SYNC_MEMOPS can be set");
+    struct region *region = sim_region_at(address);
+    if (!region) return CUDA_ERROR_INVALID_VALUE;
+    if (region->type == REGION_MAPPED) return CUDA_ERROR_NOT_SUPPORTED;
+    region->sync_memops = *(const unsigned *)value != 0;
+    return CUDA_SUCCESS;
+}
+
+/* No address belongs to one of the driver's own pools. Open MPI learns that by passing on the NULL that it was given.
+ */
+CUresult cuMemPoolGetAccess(CUmemAccess_flags *flags, CUmemoryPool pool, CUmemLocation *location) {
+    ENTER(cuMemPoolGetAccess);
+    (void)flags, (void)location;
+    REQUIRE_VALUE(!pool, "%p is not a memory pool", (void *)pool);
+    return CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *size, CUdeviceptr address) {
@@ -63,17 +82,6 @@ CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *pointer, void *host, unsigned
     struct region *region = sim_region_at((uintptr_t)host);
     if (!region || !is_pinned(region)) return CUDA_ERROR_INVALID_VALUE;
     *pointer = (uintptr_t)host;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
-    ENTER(cuIpcGetMemHandle);
-    struct region *region = sim_region_at(address);
-    REQUIRE_VALUE(region && region->type == REGION_ALLOCATED, "legacy IPC needs cuMemAlloc memory, and %#llx is not",
-                  address);
-    uint64_t identity[] = {(uint64_t)getpid(), region->id, region->span.start, region->span.size};
-    memset(handle, 0, sizeof *handle);
-    memcpy(handle, identity, sizeof identity);
     return CUDA_SUCCESS;
 }
 

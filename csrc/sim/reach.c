@@ -42,7 +42,7 @@ static const char *reveal_pages(const struct region *region, const struct space 
 const char *sim_reveal(uint64_t address) {
     const struct region *region = sim_is_device_address(address) ? sim_region_in(address / PAGE * PAGE, PAGE) : NULL;
     if (!region) return "is not mapped";
-    if (region->type == REGION_ALLOCATED) return reveal_pages(region, sim_space_at(address));
+    if (region->type != REGION_MAPPED) return reveal_pages(region, sim_space_at(address));
     /* In a mapping that is newer than the kernel's graph, some pages may be the same memory and others not. */
     struct span range = region->span;
     if (region->id > viewer.issued) range = (struct span){.start = address / PAGE * PAGE, .size = PAGE};

@@ -201,6 +201,9 @@ static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct di
     F(cudaHostRegister, bind_context, (void *p, size_t n, unsigned f), cuMemHostRegister_v2(p, n, f)) \
     F(cudaHostUnregister, bind_context, (void *p), cuMemHostUnregister(p)) \
     F(cudaIpcGetMemHandle, bind_context, (CUipcMemHandle *h, void *p), cuIpcGetMemHandle(h, address(p))) \
+    F(cudaIpcOpenMemHandle, bind_context, (CUdeviceptr *p, CUipcMemHandle h, unsigned f), cuIpcOpenMemHandle_v2(p, h, f)) \
+    F(cudaIpcCloseMemHandle, bind_context, (void *p), cuIpcCloseMemHandle(address(p))) \
+    F(cudaIpcGetEventHandle, bind_context, (CUipcEventHandle *h, CUevent e), cuIpcGetEventHandle(h, e)) \
     F(cudaMemAdvise, bind_context, (void *p, size_t n, CUmem_advise a, CUmemLocation l), cuMemAdvise_v2(address(p), n, a, l)) \
     F(cudaMemAdvise_v2, bind_context, (void *p, size_t n, CUmem_advise a, CUmemLocation l), cudaMemAdvise(p, n, a, l)) \
     F(cudaMemAdvise_12, bind_context, (void *p, size_t n, CUmem_advise a, int d), cuMemAdvise_v2(address(p), n, a, location(d))) \
@@ -255,8 +258,8 @@ static CUresult cudaLaunchKernel(const void *kernel, struct dim3 grid, struct di
     F(cudaMallocAsync) F(cudaMallocFromPoolAsync) F(cudaFreeAsync) F(cudaDeviceGetDefaultMemPool) \
     F(cudaDeviceGetMemPool) F(cudaDeviceSetMemPool) F(cudaMemPoolCreate) F(cudaMemPoolDestroy) F(cudaMemPoolTrimTo) \
     F(cudaMemPoolGetAttribute) F(cudaMemPoolSetAttribute) F(cudaMallocArray) F(cudaMalloc3DArray) F(cudaMemcpy3D) \
-    F(cudaMemcpy3DAsync) F(cudaCreateTextureObject) F(cudaCreateSurfaceObject) F(cudaIpcOpenMemHandle) \
-    F(cudaIpcCloseMemHandle) F(cudaIpcGetEventHandle) F(cudaIpcOpenEventHandle) F(cudaDeviceGetLimit) \
+    F(cudaMemcpy3DAsync) F(cudaCreateTextureObject) F(cudaCreateSurfaceObject) \
+    F(cudaIpcOpenEventHandle) F(cudaDeviceGetLimit) \
     F(cudaDeviceSetLimit) F(cudaGraphDebugDotPrint)
 
 #define FORWARD(name, prepare, parameters, call) static CUresult name parameters { TRY(prepare()); return call; }

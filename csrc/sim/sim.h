@@ -10,7 +10,7 @@
  *   Memory            context, peers, window, memory, pages, history
  *   Work              transfer, uploads, reach, grid, task, graph, queue, capture
  *   The way out       leave
- *   The entry points  stream, event, device, allocate, vmm, pointer, kernel, and the files named *_calls
+ *   The entry points  stream, event, device, allocate, vmm, ipc, pointer, kernel, and the files named *_calls
  *   The ways in       control, lookup, runtime
  */
 #ifndef SIM_SIM_H

@@ -43,6 +43,8 @@ static bool is_probe(const struct transfer *copy, bool async) {
     return is_host_or_new(&copy->to) && is_host_or_new(&copy->from);
 }
 
+static bool always_waits(const struct side *side) { return side->tracked && sim_region_at(side->address)->sync_memops; }
+
 static CUresult issue_locked(struct transfer transfer, CUstream handle, bool async, bool *untrusted_read) {
     LOCK_SCOPE;
     CUcontext context;
@@ -58,7 +60,8 @@ static CUresult issue_locked(struct transfer transfer, CUstream handle, bool asy
     if (!sim_accepts_transfer(&transfer)) return CUDA_ERROR_INVALID_VALUE;
 
     bool from_device = transfer.fill || on_device(&transfer.from), to_device = on_device(&transfer.to);
-    bool blocks = !stream->capture && (async ? !transfer.to.tracked : !(from_device && to_device));
+    bool sync_blocks = !(from_device && to_device) || always_waits(&transfer.to) || always_waits(&transfer.from);
+    bool blocks = !stream->capture && (async ? !transfer.to.tracked : sync_blocks);
     transfer.probes = is_probe(&transfer, async);
     bool exact = transfer.probes || (sim_options.data && !sim_kernels_launched);
     *untrusted_read = !transfer.fill && from_device && !to_device && !exact;

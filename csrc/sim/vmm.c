@@ -52,7 +52,7 @@ static int device_behind(const struct chunk *chunk) { return chunk->on_host ? AN
 
 static CUresult find_chunk(CUmemGenericAllocationHandle handle, struct chunk **chunk) {
     *chunk = sim_object(KIND_CHUNK, handle);
-    REQUIRE_VALUE(*chunk, "%#llx is not a live allocation handle", handle);
+    REQUIRE_VALUE(*chunk && (*chunk)->handle_references, "%#llx is not a live allocation handle", handle);
     return CUDA_SUCCESS;
 }
 
@@ -132,7 +132,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
         if (chunk) sim_drop_chunk(chunk);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
-    chunk->rdma = properties->allocFlags.gpuDirectRDMACapable;
+    chunk->handle = opened;
+    chunk->handle_references = 1;
+    chunk->properties = *properties;
+    sim_stats.handles++;
     sim_pay_step(STEP_CREATE, size, chunk->on_host, 0);
     if (chunk->on_host) sim_probing_since = sim_new_id();
     *handle = opened;
@@ -144,9 +147,31 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     TRY(sim_check_unsafe());
     struct chunk *chunk;
     TRY(find_chunk(handle, &chunk));
-    sim_pay_step(STEP_RELEASE, chunk->size, chunk->on_host, 0);
-    sim_close(KIND_CHUNK, handle);
+    if (!--chunk->handle_references) {
+        sim_pay_step(STEP_RELEASE, chunk->size, chunk->on_host, 0);
+        sim_stats.handles--;
+    }
     sim_drop_chunk(chunk);
+    return CUDA_SUCCESS;
+}
+
+/* Libraries ask this of any pointer to learn what it is, so a failure is no violation. */
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
+    ENTER(cuMemRetainAllocationHandle);
+    const struct region *region = sim_region_at((uintptr_t)address);
+    if (!region || region->type != REGION_MAPPED) return CUDA_ERROR_INVALID_VALUE;
+    struct chunk *chunk = region->chunk;
+    if (!chunk->handle_references++) sim_stats.handles++;
+    chunk->references++;
+    *handle = chunk->handle;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties, CUmemGenericAllocationHandle handle) {
+    ENTER(cuMemGetAllocationPropertiesFromHandle);
+    struct chunk *chunk;
+    TRY(find_chunk(handle, &chunk));
+    *properties = chunk->properties;
     return CUDA_SUCCESS;
 }
 
@@ -210,11 +235,14 @@ static CUresult check_grant(const struct region *region, const CUmemAccessDesc *
     REQUIRE_VALUE(region->chunk->on_host || !is_host(grant->location), "the CPU cannot be given a device's memory");
     if (is_for_peer(region, grant) && !sim_can_be_peers(region->device, grant->location.id))
         return CUDA_ERROR_INVALID_DEVICE;
-    return region->chunk->rdma && sim_options.rdma_fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
+    return region->chunk->properties.allocFlags.gpuDirectRDMACapable && sim_options.rdma_fails ? CUDA_ERROR_UNKNOWN
+                                                                                               : CUDA_SUCCESS;
 }
 
+static unsigned bit_of(CUmemLocation location) { return is_host(location) ? CPU_BIT : 1u << location.id; }
+
 static CUresult apply_grant(struct region *region, const CUmemAccessDesc *grant) {
-    unsigned bit = is_host(grant->location) ? CPU_BIT : 1u << grant->location.id;
+    unsigned bit = bit_of(grant->location);
     bool could_read = region->readers & bit, can_read = grant->flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
     if (is_for_peer(region, grant) && can_read && !could_read) TRY(sim_link_peer(region->device, grant->location.id));
     if (is_for_peer(region, grant) && could_read && !can_read) sim_unlink_peers(region->device, bit);
@@ -267,5 +295,16 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc *g
             TRY(apply_grant(region, &grants[i]));
         }
     }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location, CUdeviceptr address) {
+    ENTER(cuMemGetAccess);
+    TRY(check_location(*location));
+    const struct region *region = sim_region_at(address);
+    if (!region || region->type != REGION_MAPPED) return CUDA_ERROR_INVALID_VALUE;
+    *flags = CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    if (region->readers & bit_of(*location)) *flags = CU_MEM_ACCESS_FLAGS_PROT_READ;
+    if (region->writers & bit_of(*location)) *flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return CUDA_SUCCESS;
 }

@@ -13,6 +13,7 @@ SOURCES = Path(__file__).parents[2] / "csrc/sim"
 LAYOUTS = {
     "CUuuid": [],
     "CUipcMemHandle": [],
+    "CUipcEventHandle": [],
     "CUmemLocation": ["type", "id"],
     "CUmemAccessDesc": ["location", "flags"],
     "CUmemAllocationProp": ["type", "requestedHandleTypes", "location", "allocFlags.gpuDirectRDMACapable"],

@@ -1,5 +1,6 @@
 """MPI, UCX and KvikIO hand device memory to the driver in ways that fail, or are very slow, on virtual memory."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -12,7 +13,6 @@ from cupool._alloc.base import Allocator, allocators
 from cupool._alloc.options import Options
 from cupool._native import ffi, lib
 from cupool._util.frames import calling_line
-from cupool._util.imports import when_imported
 
 _MODULES = {"mpi4py": "mpi4py", "ucp": "UCX", "ucxx": "UCX", "kvikio": "KvikIO"}
 # The number of ranks, as set by the launchers of Open MPI, of MPICH and its relatives, and of MVAPICH.
@@ -28,15 +28,17 @@ def choose_backend(options: Options) -> Options:
 
 
 def warn_once() -> None:
-    """Warn if one of the libraries meets the vmm backend: now, or when it is imported."""
+    """Warn if one of the libraries meets a vmm backend that nobody asked for by name: now, or as the program ends."""
     _warn_if_met()
-    _watch_imports()
+    _look_again_at_exit()
 
 
 def _launched_by_mpi() -> bool:
-    # PMIx gives no count, but Slurm, which starts ranks with it, does.
-    names = (*_RANK_COUNTS, "SLURM_NTASKS") if "PMIX_RANK" in os.environ else _RANK_COUNTS
-    return any(os.environ.get(name, "") not in ("", "1") for name in names)
+    """Whether a launcher started this process as one of several ranks, or as a rank of a job whose size is unknown."""
+    by_pmix = "PMIX_RANK" in os.environ  # PMIx gives no count, but Slurm, which starts ranks with it, does
+    names = (*_RANK_COUNTS, "SLURM_NTASKS") if by_pmix else _RANK_COUNTS
+    counts = {os.environ[name] for name in names if os.environ.get(name)}
+    return counts != {"1"} if counts else by_pmix
 
 
 def _loaded() -> str | None:
@@ -50,28 +52,29 @@ def _loaded() -> str | None:
 
 
 @functools.cache
-def _watch_imports() -> None:
-    for module in _MODULES:
-        when_imported(module, _warn_if_met)
+def _look_again_at_exit() -> None:
+    atexit.register(_warn_if_met)
 
 
 def _warn_if_met() -> None:
     global _warned
     library = None if _warned else _loaded()
-    if library and any(map(_may_use_vmm, allocators())):
+    if library and any(map(_may_choose_vmm, allocators())):
         _warned = True
         warnings.warn_explicit(
-            f"cupool has chosen the vmm backend, and this process has loaded {library}, whose transfers of such memory "
-            "may fail or be very slow. Use backend='malloc' or CUPOOL_BACKEND=malloc, or allocate the buffers you "
-            "send inside `with cupool.ipc_memory():`.",
+            f"cupool chose the vmm backend, and this process has loaded {library}, whose transfers of such memory may "
+            "fail or be very slow. To be safe, use backend='malloc' or CUPOOL_BACKEND=malloc. If you send only host "
+            "arrays, or arrays made inside `with cupool.ipc_memory():`, use backend='vmm', which gives no warning.",
             RuntimeWarning,
-            *calling_line(),  # the line that imported or allocated
+            *calling_line(),
         )
 
 
-def _may_use_vmm(allocator: Allocator) -> bool:
+def _may_choose_vmm(allocator: Allocator) -> bool:
+    if allocator._options.backend != "auto":
+        return False
     pools = allocator._handles().values()
     if not pools:
-        return allocator._options.backend in ("auto", "vmm")
+        return True
     counters = ffi.new("cp_counters *")
     return any(lib.cp_pool_counters(pool, counters) == lib.CP_OK and counters.backend == lib.CP_VMM for pool in pools)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from blocks import K, M, cycle
+from support import run_python
 
 import cupool
 from cupool._alloc import mpi
@@ -24,6 +25,8 @@ def _uninstall(sim):
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "malloc"),
         ({"PMI_SIZE": "16"}, "malloc"),
         ({"PMIX_RANK": "0", "SLURM_NTASKS": "4"}, "malloc"),
+        ({"PMIX_RANK": "0"}, "malloc"),
+        ({"PMIX_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}, "vmm"),
         ({"PMI_SIZE": "1"}, "vmm"),
         ({"PMI_SIZE": "2", "CUPOOL_OVERFLOW": "1GiB"}, "vmm"),
         ({"SLURM_NTASKS": "4"}, "vmm"),
@@ -42,28 +45,34 @@ def library(request, monkeypatch, tmp_path):
     (tmp_path / f"{request.param}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(mpi, "_warned", False)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    mpi._watch_imports.cache_clear()
+    gc.collect()
     yield request.param
     del sys.modules[request.param]
 
 
-def test_once_it_is_loaded_auto_means_malloc_and_vmm_warns_once(library, recwarn):
-    gc.collect()
+def test_once_it_is_loaded_auto_means_malloc_and_vmm_by_name_gives_no_warning(library, recwarn, monkeypatch):
     importlib.import_module(library)
-    pool = cupool.MemoryPool()
-    cycle(pool, K)
-    assert pool.backend == "malloc" and not recwarn
-    cycle(cupool.MemoryPool("vmm"), K)
-    cycle(cupool.MemoryPool("vmm"), K)
-    assert len(recwarn) == 1 and "backend='malloc'" in str(recwarn[0].message)
+    pools = [cupool.MemoryPool(), cupool.MemoryPool("vmm")]
+    monkeypatch.setenv("CUPOOL_BACKEND", "vmm")
+    pools.append(cupool.MemoryPool())
+    for pool in pools:
+        cycle(pool, K)
+    assert [pool.backend for pool in pools] == ["malloc", "vmm", "vmm"] and not recwarn
 
 
-def test_its_import_warns_once_vmm_is_in_use(library):
-    cycle(cupool.install(), K)
-    with pytest.warns(RuntimeWarning, match="has chosen the vmm backend.*ipc_memory") as caught:
-        __import__(library)
-    assert caught[0].filename == __file__
+def test_an_import_between_install_and_the_first_array_warns_once(library):
+    finders, pools = list(sys.meta_path), [cupool.install(), cupool.MemoryPool()]
+    importlib.import_module(library)
+    with pytest.warns(RuntimeWarning, match="chose the vmm backend.*backend='malloc'.*ipc_memory") as caught:
+        for pool in pools:
+            pool.malloc(K)
+    assert [warning.filename for warning in caught] == [__file__] and sys.meta_path == finders
+
+
+def test_an_import_after_the_first_array_warns_as_the_program_ends(tmp_path):
+    (tmp_path / "mpi4py.py").touch()
+    code = "import cupool.sim; cupool.sim.enable(); cupool.install().malloc(8); import mpi4py"
+    assert run_python(code, cwd=tmp_path).stderr.count("chose the vmm backend, and this process has loaded mpi4py") == 1
 
 
 def opened_at(cupy, array):

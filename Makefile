@@ -14,9 +14,11 @@ NATIVE_SOURCES = $(shell find csrc cupool/include -type f -not -name '*.pyc')
 C_FILES = $(shell find csrc cupool examples tests -name '*.[ch]' -o -name '*.cpp')
 # The groups keep their order, since sorting them by their number of tests would leave the few long tests to the end.
 IN_PARALLEL = --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
+MICROMAMBA ?= micromamba
+MPI = $(CURDIR)/build/mpi
 OTHER_CUPYS = cupy-cuda12x==13.* cupy-cuda12x==14.*
 
-.PHONY: build test bench lint format test-package test-bundle gpu-wheels gpu-check gpu-bundle clean
+.PHONY: build test bench lint format test-package test-bundle test-mpi gpu-wheels gpu-check gpu-bundle clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -68,6 +70,20 @@ test-package: $(VENV)/ready-for-tests
 		venv/bin/cupool bench --no-fit --no-programs --passes 1; \
 		venv/bin/pytest -q -c ../../pyproject.toml ../../tests/core ../../tests/plan; \
 	done
+
+# conda-forge's Open MPI is built with CUDA. mpi4py stays out of the environment, where it would change the doctor's notes.
+$(MPI)/ready: | $(VENV)/ready-for-tests
+	@command -v $(MICROMAMBA) >/dev/null || { echo 'make test-mpi needs micromamba, to install Open MPI.' >&2; exit 1; }
+	rm -rf $(MPI)
+	$(MICROMAMBA) create --quiet --yes --prefix $(MPI) --override-channels --channel conda-forge 'openmpi=5.0'
+	$(BIN)/python $(PIP) --target $(MPI)/python 'mpi4py>=4.1'
+	touch $@
+
+# Two ranks on this machine exchange CuPy arrays on the simulator.
+test-mpi: $(MPI)/ready
+	@$(MAKE) --no-print-directory build
+	PATH="$(MPI)/bin:$$PATH" PYTHONPATH=$(MPI)/python MPI4PY_LIBMPI=$(MPI)/lib/libmpi.so \
+		$(BIN)/python -m pytest tests/mpi/check_open_mpi.py
 
 # For a machine with a GPU. Once the wheels are fetched, the check needs no network.
 gpu-wheels:

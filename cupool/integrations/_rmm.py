@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import threading
 from ctypes import c_int, c_size_t, c_void_p
 from typing import Any
@@ -13,8 +14,10 @@ from cupool._alloc.installation import installation
 from cupool._cupy.interrupts import finalizer
 from cupool._native import check, ffi, lib
 from cupool._util.errors import DriverError
+from cupool.integrations import IntegrationError
 
 _SUCCESS, _OUT_OF_MEMORY, _NOT_INSTALLED = range(3)  # of cupool.h
+_OLDEST_RMM = 25, 12  # the first whose streams have `__cuda_stream__`
 _replaced: dict[int, Any] = {}  # RMM's resources before cupool's, by device
 
 
@@ -76,6 +79,12 @@ def _devices() -> range:
 
 
 def _check() -> object:
+    release = re.match(r"(\d+)\.(\d+)", rmm.__version__)
+    if release and (int(release[1]), int(release[2])) < _OLDEST_RMM:
+        raise IntegrationError(
+            f"cupool needs RMM 25.12 or later, and this is RMM {rmm.__version__}, which does not say what stream an "
+            'allocation is for. Upgrade RMM, or leave "rmm" out of `libraries`.'
+        )
     for device in _devices():
         current = rmm.mr.get_per_device_resource(device)
         if current is not _resource(device) and type(current) is not rmm.mr.CudaMemoryResource:

@@ -102,6 +102,21 @@ def test_other_resources_are_respected_and_ctrl_c_arrives():
     """)
 
 
+@pytest.mark.usefixtures("sim")
+def test_a_release_before_25_12_is_refused_by_name_and_nothing_is_installed():
+    run("""
+        for rmm.__version__ in ("25.10.00", "25.8.0a31", "24.12.01"):
+            with pytest.raises(cupool.CupoolError, match=f"RMM 25.12 or later.* is RMM {rmm.__version__},"):
+                cupool.install(libraries=["cupy", "rmm"])
+        assert type(rmm.mr.get_per_device_resource(0)) is rmm.mr.CudaMemoryResource
+        assert type(cupy.get_default_memory_pool()) is cupy.cuda.MemoryPool
+        for rmm.__version__ in ("25.12.00", "26.02.00"):
+            cupool.install(libraries=["rmm"])
+            assert type(rmm.mr.get_per_device_resource(0)) is rmm.mr.CallbackMemoryResource
+            cupool.uninstall()
+    """)
+
+
 @pytest.mark.gpu
 def test_a_device_buffer_lands_in_the_pool():
     run_python("""

@@ -22,21 +22,16 @@ import time
 import warnings
 
 import numpy
+from device import PAGE, UnavailableError, ballast, free_bytes, start
 
 import cupool
 from cupool._cupy import binding
 from cupool._util.sizes import format_bytes, parse_bytes
-from cupool.cli import _probe
 
 RATIOS = (1.2, 2.0)
 ARRAYS_PER_DEVICE = 20
-PAGE = 2 * 2**20
 SET_PREFERRED_LOCATION, SET_ACCESSED_BY = 3, 5
 LOCATION_HOST = 2
-
-
-class UnavailableError(Exception):
-    pass
 
 
 class Overflow:
@@ -88,13 +83,13 @@ class Managed:
 def timed(work):
     synchronize = binding.module().cuda.runtime.deviceSynchronize
     synchronize()
-    start = time.perf_counter()
+    began = time.perf_counter()
     result = work()
     synchronize()
-    return time.perf_counter() - start, result
+    return time.perf_counter() - began, result
 
 
-def trial(contender, count, size, passes):
+def trial(contender, count, size, passes, check):
     """The seconds to allocate and first write the arrays, and for one pass of each workload."""
     cupy = binding.module()
     additions = numpy.zeros(count, "u4")
@@ -116,19 +111,9 @@ def trial(contender, count, size, passes):
         add_to(indices)  # the first pass only brings the memory into its steady state
         seconds[name] = min(timed(lambda indices=indices: add_to(indices))[0] for _ in range(passes))
     for array, added in zip(arrays, additions, strict=True):
-        if (array[:256].get() != 7 + added).any() or (array[-256:].get() != 7 + added).any():
+        if check and ((array[:256].get() != 7 + added).any() or (array[-256:].get() != 7 + added).any()):
             sys.exit(f"Error: {contender.name} gave wrong results.")
     return {"seconds": seconds, "host_bytes": contender.host_bytes()}
-
-
-@contextlib.contextmanager
-def ballast(device):
-    runtime = binding.module().cuda.runtime
-    address = runtime.malloc((runtime.memGetInfo()[0] - device) // PAGE * PAGE)
-    try:
-        yield
-    finally:
-        runtime.free(address)
 
 
 def require_host_chunks():
@@ -138,11 +123,11 @@ def require_host_chunks():
         raise UnavailableError(str(error).partition("\n")[0]) from error
 
 
-def measure(device, passes, oversubscribe):
+def measure(device, passes, oversubscribe, check):
     cupy = binding.module()
     warnings.filterwarnings("ignore", message=".*overflow")
     require_host_chunks()
-    free = cupy.cuda.runtime.memGetInfo()[0]
+    free = free_bytes()
     if max(RATIOS) * device > 0.9 * free:
         raise UnavailableError(f"the real device has {format_bytes(free)} free; choose a smaller --device")
     compiled = cupy.empty(8, "u4")
@@ -155,7 +140,7 @@ def measure(device, passes, oversubscribe):
             count, row = round(ratio * ARRAYS_PER_DEVICE), {"ratio": ratio}
             for kind in (Overflow, Managed):
                 contender = kind(device, count * size, oversubscribe)
-                row[kind.name] = trial(contender, count, size, passes)
+                row[kind.name] = trial(contender, count, size, passes, check)
                 gc.collect()
                 contender.close()
             ours, theirs = row["overflow"]["seconds"], row["managed"]["seconds"]
@@ -164,9 +149,8 @@ def measure(device, passes, oversubscribe):
 
 
 def usual_device():
-    free = binding.module().cuda.runtime.memGetInfo()[0]
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(4 * 2**30, free // 3, host // 8) // PAGE * PAGE
+    return min(4 * 2**30, free_bytes() // 3, host // 8) // PAGE * PAGE
 
 
 def table(rows):
@@ -193,16 +177,12 @@ def main():
     if given.passes < 1 or (given.device and device < ARRAYS_PER_DEVICE * PAGE):
         parser.error("--passes must be 1 or more, and --device 40MiB or more")
 
-    if given.simulate:
-        _probe.start_simulator(kernels=True)
-    problem = "" if given.simulate else _probe.driver_problem()
-    if problem:
-        sys.exit(f"Error: {problem}. --simulate rehearses the benchmark.")
-    device = device or (ARRAYS_PER_DEVICE * PAGE if given.simulate else usual_device())
+    machine = start(given.simulate, kernels=True)
+    device = device or (ARRAYS_PER_DEVICE * PAGE if machine.simulated and machine.computes else usual_device())
     managed = "paged by the driver" if given.oversubscribe else "advised to keep its excess on the host"
-    result = {"simulated": given.simulate, "device_bytes": device, "managed": managed}
+    result = {"simulated": machine.simulated, "device_bytes": device, "managed": managed}
     try:
-        result["rows"] = measure(device, given.passes, given.oversubscribe)
+        result["rows"] = measure(device, given.passes, given.oversubscribe, machine.computes)
     except UnavailableError as error:
         result["skipped"] = str(error)
     if given.json:
@@ -210,7 +190,7 @@ def main():
     elif "skipped" in result:
         print(f"Skipped: {result['skipped']}")
     else:
-        where = "The simulator, whose times mean nothing, as a device" if given.simulate else "A device"
+        where = "The simulator, whose times mean nothing, as a device" if machine.simulated else "A device"
         print(f"{where} of {format_bytes(device)}. Managed memory is {managed}.\n")
         print("\n".join(table(result["rows"])))
 

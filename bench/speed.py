@@ -2,8 +2,9 @@
 
 python bench/speed.py [--rounds 15] [--pairs 50000] [--simulate] [--json]
 
-Every round times every case on both pools, so that a change in the machine's speed reaches all alike. The best round
-counts. Times are CPU times, and include the loop. That is in C, but where blocks are replaced or streams switched.
+Every round times a case and its larger form on both pools, so that a change in the machine's speed reaches all alike.
+The best round counts. Times are CPU times, and include the loop. That is in C, but where blocks are replaced or streams
+switched. On a device with little free memory, the mixed sizes are smaller and there are fewer streams.
 """
 
 import argparse
@@ -16,19 +17,43 @@ import random
 import subprocess
 import sys
 import time
+from typing import NamedTuple
+
+import device
 
 import cupool
 from cupool import sim
 from cupool._cupy import binding
-from cupool.cli._bench import _machine
+from cupool._util.sizes import format_bytes
+from cupool.cli import _probe
 
 SIZE = 4096
 SMALLEST, LARGEST = 256, 2 * 2**20
 WARM_UPS = 3
+MOST_STREAMS = 1000
+MOST_BLOCKS = 2 * (10_000 + 100_000)  # alive at once: a case and its larger form, on both pools
+ROOM_PER_LIVE_BYTE = 1.6  # together the pools hold about 1.2 times the live bytes, and the rest is a margin
 
 
-def one_size(cuda, pairs, stream=None):
-    sizes = [SIZE] * pairs
+class Scale(NamedTuple):
+    pairs: int
+    largest: int
+    streams: int
+
+
+def scale_for(free, pairs):
+    def mean_size(largest):
+        return (largest - SMALLEST) / math.log(largest / SMALLEST)
+
+    largest = LARGEST
+    while largest > SIZE and ROOM_PER_LIVE_BYTE * MOST_BLOCKS * mean_size(largest) > free:
+        largest //= 2
+    # Each stream may take a page of its own in each pool.
+    return Scale(pairs, largest, min(MOST_STREAMS, max(free // (3 * device.PAGE), 2)))
+
+
+def one_size(cuda, scale, stream=None):
+    sizes = [SIZE] * scale.pairs
 
     def loop(alloc=cuda.alloc):
         with stream or cuda.Stream.null:
@@ -37,7 +62,7 @@ def one_size(cuda, pairs, stream=None):
     return loop
 
 
-def mixed_sizes(cuda, pairs, blocks, temporary=False):
+def mixed_sizes(cuda, scale, blocks, temporary=False):
     """Each step frees a random block, and allocates one of another size. Sizes are log-uniform.
 
     With `temporary`, those steps only break up the heap, and each timed step frees the block that it allocated.
@@ -45,10 +70,10 @@ def mixed_sizes(cuda, pairs, blocks, temporary=False):
     draw = random.Random(0)
 
     def size():
-        return int(SMALLEST * (LARGEST / SMALLEST) ** draw.random())
+        return int(SMALLEST * (scale.largest / SMALLEST) ** draw.random())
 
     live = [cuda.alloc(size()) for _ in range(blocks)]
-    steps = [(draw.randrange(blocks), size()) for _ in range(pairs)]
+    steps = [(draw.randrange(blocks), size()) for _ in range(scale.pairs)]
     sizes = [size for _, size in steps]
 
     def loop(alloc=cuda.alloc):
@@ -63,9 +88,9 @@ def mixed_sizes(cuda, pairs, blocks, temporary=False):
     return temporaries if temporary else loop
 
 
-def streams_in_turn(cuda, pairs, count):
+def streams_in_turn(cuda, scale, count=None):
     """Every stream has a block of its own cached, and each step is on the next stream."""
-    streams = [cuda.Stream(non_blocking=True) for _ in range(count)]
+    streams = [cuda.Stream(non_blocking=True) for _ in range(count or scale.streams)]
     live = {}
     for stream in streams:
         with stream:
@@ -73,7 +98,7 @@ def streams_in_turn(cuda, pairs, count):
     for stream in streams:
         with stream:
             del live[stream.ptr]
-    switches = list(itertools.islice(itertools.cycle([stream.use for stream in streams]), pairs))
+    switches = list(itertools.islice(itertools.cycle([stream.use for stream in streams]), scale.pairs))
 
     def loop(alloc=cuda.alloc):
         for switch in switches:
@@ -91,19 +116,19 @@ CASES = {
     "mixed_100k": ("mixed sizes among 100,000 live blocks", lambda *given: mixed_sizes(*given, 100_000), "mixed_10k"),
     "temp_10k": ("temporaries among 10,000", lambda *given: mixed_sizes(*given, 10_000, True), None),
     "temp_100k": ("temporaries among 100,000", lambda *given: mixed_sizes(*given, 100_000, True), "temp_10k"),
-    "stream": ("one size on an explicit stream", lambda cuda, pairs: one_size(cuda, pairs, cuda.Stream()), None),
+    "stream": ("one size on an explicit stream", lambda cuda, scale: one_size(cuda, scale, cuda.Stream()), None),
     "streams_1": ("a stream switch, then one size: 1 stream", lambda *given: streams_in_turn(*given, 1), None),
-    "streams_1k": ("the same: 1,000 streams in turn", lambda *given: streams_in_turn(*given, 1000), "streams_1"),
+    "streams_1k": ("the same: {streams:,} streams in turn", streams_in_turn, "streams_1"),
 }
 
 
 class Trial:
     """One case on a pool of its own."""
 
-    def __init__(self, cuda, pool, make, pairs):
-        self.cuda, self.pool, self.pairs = cuda, pool, pairs
+    def __init__(self, cuda, pool, make, scale):
+        self.cuda, self.pool, self.pairs = cuda, pool, scale.pairs
         cuda.set_allocator(pool.malloc)
-        self.loop = make(cuda, pairs)
+        self.loop = make(cuda, scale)
         for _ in range(WARM_UPS):
             self.loop()
         self.nanoseconds = math.inf
@@ -123,12 +148,16 @@ class Trial:
         self.loop()
         return {name: count / self.pairs for name, count in sim.calls().items()}
 
+    def close(self):
+        self.loop = None
+        self.cuda.set_allocator(None)
+        self.pool.free_all_blocks()
 
-def measure(names, rounds, pairs):
+
+def measure_together(names, rounds, scale):
     cuda = binding.module().cuda
     pools = {"cupool": cupool.MemoryPool, "CuPy": cuda.MemoryPool}
-    trials = {(name, pool): Trial(cuda, pools[pool](), CASES[name][1], pairs) for name in names for pool in pools}
-    gc.disable()
+    trials = {(name, pool): Trial(cuda, pools[pool](), CASES[name][1], scale) for name in names for pool in pools}
     for _ in range(rounds):
         for trial in trials.values():
             trial.time()
@@ -139,7 +168,7 @@ def measure(names, rounds, pairs):
         rows.append(
             {
                 "case": name,
-                "title": title,
+                "title": title.format(streams=scale.streams),
                 "route": binding.route(),
                 "nanoseconds": times,
                 "times_as_fast": times["CuPy"] / times["cupool"],
@@ -147,7 +176,16 @@ def measure(names, rounds, pairs):
                 "driver_calls": {pool: trials[name, pool].driver_calls() for pool in pools},
             }
         )
+    for trial in trials.values():
+        trial.close()
     return rows
+
+
+def measure(names, rounds, scale):
+    """A case and its larger form give their memory back before the next case begins."""
+    gc.disable()
+    groups = itertools.groupby(names, lambda name: CASES[name][2] or name)
+    return [row for _, group in groups for row in measure_together(list(group), rounds, scale)]
 
 
 def in_child(*arguments, **variables):
@@ -183,16 +221,24 @@ def main():
 
     wanted = {*(given.case or CASES)}
     wanted |= {CASES[name][2] for name in wanted}
-    machine = _machine.choose(given.simulate)
-    rows = measure([name for name in CASES if name in wanted], given.rounds, given.pairs)
+    simulate = given.simulate or sim.enabled() or bool(_probe.driver_problem())
+    machine = device.start(simulate, data=False, streams="eager")
+    scale = scale_for(device.free_bytes(), given.pairs)
+    rows = measure([name for name in CASES if name in wanted], given.rounds, scale)
     if not given.case and binding.route() == "native":
         same = [f"--rounds={given.rounds}", f"--pairs={given.pairs}", *["--simulate"] * machine.simulated]
         rows += in_child(*same, "--case=one_size", CUPOOL_HOOK="public")["cases"]
-    result = {"device": machine.name, "cupy": binding.module().__version__, "cases": rows}
+    result = {
+        "device": machine.name,
+        "cupy": binding.module().__version__,
+        "largest_bytes": scale.largest,
+        "cases": rows,
+    }
     if given.json:
         print(json.dumps(result, indent=2))
     else:
-        print(f"Device: {machine.name}. CuPy {result['cupy']}. Each figure is for one allocation and its free.\n")
+        print(f"Device: {machine.name}. CuPy {result['cupy']}. Each figure is for one allocation and its free.")
+        print(f"Mixed sizes are from {SMALLEST} bytes to {format_bytes(scale.largest)}.\n")
         print("\n".join(table(result)))
 
 

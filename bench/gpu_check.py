@@ -14,29 +14,27 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 import tomllib
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
-from gpu_report import FAILED, PASSED, SKIPPED, Step, describe_tests, render
+import gpu_child
+from gpu_report import FAILED, PASSED, SKIPPED, Step, describe_tests, read_journal, render, stack_in
 
 ROOT = Path(__file__).resolve().parents[1]
 ALL_SECONDS = 465
 CONFORMANCE = "tests/core/test_conformance.py"
 PYTORCH = "torch==2.14.*"
 TOOLKITS = {12: "12.*", 13: "13.0.3"}  # the one that this PyTorch asks for
-# As sitecustomize, this also reaches the processes that tests start.
-START_SIMULATOR = """
-import sys
-sys.modules["torch"] = sys.modules["rmm"] = None  # their GPU tests cannot run on the simulator
-from cupool.cli._doctor.worker import start_simulator
-start_simulator()
-"""
+REHEARSED_CAPACITIES = ["8GiB", "80GiB"]
+SLOWER_ON_THE_SIMULATOR = 3
+SIMULATORS_NAMES = ("simulator", "cupool simulated GPU")
+TEST_SECONDS = 60
 
 
 class NoDriverError(Exception):
@@ -50,8 +48,11 @@ class BrokenDriverError(Exception):
 class Check:
     """Runs the steps. The report is rewritten as each begins, so a check that is killed still leaves one."""
 
-    def __init__(self, rehearse: bool, report: Path, scratch: Path) -> None:
+    def __init__(self, rehearse: bool, report: Path, scratch: Path, test_seconds: float | None) -> None:
         self.rehearse, self.report, self.scratch = rehearse, report, scratch
+        self.patience = SLOWER_ON_THE_SIMULATOR if rehearse else 1
+        self.test_seconds = test_seconds or TEST_SECONDS * self.patience
+        self.capacity = ""  # of the simulated device, in a rehearsal
         self.python, self.root = sys.executable, ROOT
         self.import_path = [Path(part) for part in os.environ.get("PYTHONPATH", "").split(os.pathsep) if part]
         self.deadline = time.monotonic() + ALL_SECONDS
@@ -62,46 +63,58 @@ class Check:
         self.report.write_text(text, encoding="utf-8")
         return text
 
-    def environment(self, first: list[Path]) -> dict[str, str]:
+    def environment(self, purpose: str | None) -> dict[str, str]:
         """Without the user's own settings and pytest plugins, which would change what is being checked."""
         ignored = ("CUPOOL_", "PYTEST_", "CUPY_GPU_MEMORY_LIMIT")
         variables = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
         if "CUPOOL_CACHE_DIR" in os.environ:
             variables["CUPOOL_CACHE_DIR"] = os.environ["CUPOOL_CACHE_DIR"]
+        first = [self.boot_folder(purpose)] if purpose else []
         variables["PYTHONPATH"] = os.pathsep.join(map(str, first + self.import_path))
         return variables | {"CUPOOL_TEST_GPU": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
-    def run(self, title: str, seconds: float, *arguments: object, first_on_path: Path | None = None) -> Step:
-        """Runs Python. A step that hangs is ended with all its children."""
+    def boot_folder(self, purpose: str) -> Path:
+        """Holds the pytest plugin, and in a rehearsal a sitecustomize, which also reaches the processes of tests."""
+        folder = self.scratch / f"boot-{purpose}-{self.capacity}"
+        folder.mkdir(exist_ok=True)
+        for name in ("gpu_plugin.py", "gpu_rehearsal.py"):
+            shutil.copyfile(ROOT / "bench" / name, folder / name)
+        if self.rehearse:
+            start = f"import gpu_rehearsal\ngpu_rehearsal.start({self.capacity!r}, {purpose!r})\n"
+            (folder / "sitecustomize.py").write_text(start)
+        return folder
+
+    def begin(self, title: str) -> Step:
+        title += f" on {self.capacity}" if self.capacity else ""
         print(f"{title} ...", flush=True)
-        step = Step(title, FAILED, "the check was ended during this step")
-        self.steps.append(step)
+        self.steps.append(Step(title, FAILED, "the check was ended during this step"))
         self.write_report()
+        return self.steps[-1]
+
+    def attempt(self, step: Step, arguments: list[object], purpose: str | None, is_late: Callable[[], bool]) -> None:
+        """Runs Python once for the step, until it ends, `is_late` says so, or the whole check's time is over."""
         start = time.monotonic()
-        seconds = min(seconds * (3 if self.rehearse else 1), self.deadline - start)
-        if seconds <= 0:
-            step.summary = "time ran out before it started"
-            return step
-        command = [self.python, *map(str, arguments)]
-        variables = self.environment([first_on_path] if first_on_path else [])
-        with (
-            tempfile.TemporaryFile("w+", errors="replace") as out,
-            tempfile.TemporaryFile("w+", errors="replace") as err,
-        ):
-            child = subprocess.Popen(command, cwd=self.root, env=variables, stdout=out, stderr=err, process_group=0)
-            try:
-                step.status = child.wait(seconds)
-                step.summary = f"exit status {step.status}" if step.status else ""
-            except subprocess.TimeoutExpired:
-                step.summary = f"stopped after {seconds:.0f} s"
-            finally:
-                if child.poll() is None:
-                    os.killpg(child.pid, signal.SIGKILL)
-            out.seek(0)
-            err.seek(0)
-            step.printed, step.errors = out.read(), err.read()
+        if start >= self.deadline:
+            step.result, step.status, step.summary = FAILED, None, "the check's time ran out"
+            return
+        ending = gpu_child.run(
+            self.python,
+            list(map(str, arguments)),
+            self.root,
+            self.environment(purpose),
+            lambda: time.monotonic() > self.deadline or is_late(),
+        )
+        step.seconds += time.monotonic() - start
+        step.status, step.printed, step.errors = ending.status, ending.printed, ending.errors
         step.result = PASSED if step.status == 0 else FAILED
-        step.seconds = time.monotonic() - start
+        if step.status is None:
+            step.summary = "was stopped as the check's time ran out" if time.monotonic() > self.deadline else "hung"
+        else:
+            step.summary = f"ended with exit status {step.status}" if step.status else ""
+
+    def run(self, title: str, seconds: float, *arguments: object, purpose: str | None = None) -> Step:
+        step, end = self.begin(title), time.monotonic() + seconds * self.patience
+        self.attempt(step, list(arguments), purpose, lambda: time.monotonic() > end)
         return step
 
     def set_up_from_wheels(self, wheels: Path, cuda: int) -> bool:
@@ -132,45 +145,63 @@ class Check:
 
     def doctor(self) -> None:
         options = ["--simulate"] if self.rehearse else ["--timeout", 75]
-        step = self.run("cupool doctor --check", 90, "-m", "cupool", "doctor", "--check", *options)
+        step = self.run("cupool doctor --check", 90, "-m", "cupool", "doctor", "--check", *options, purpose="tests")
         step.details = ["```", step.printed.strip(), "```"]
         counts = re.search(r"^Verdict .*\((.*)\)$", step.printed, re.MULTILINE)
         step.summary, step.printed = counts[1] if counts else step.summary, ""
 
     def test(self, name: str) -> None:
-        """One process for each file, since a fault on the GPU ruins the rest of its process."""
-        results, boot = self.scratch / "results.xml", None
-        results.unlink(missing_ok=True)
-        if self.rehearse:
-            boot = self.scratch / "boot"
-            boot.mkdir(exist_ok=True)
-            (boot / "sitecustomize.py").write_text(START_SIMULATOR)
-        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "pytest_timeout", f"--junitxml={results}"]
-        options += ["-o", "junit_family=legacy", *([] if name == CONFORMANCE else ["-m", "gpu"])]
-        step = self.run(name, 120, "-m", "pytest", name, *options, first_on_path=boot)
-        if results.exists():
-            describe_tests(step, results)
+        """A process for each file, since a fault on the GPU ruins its process. After a hang or a crash, a new one."""
+        step, journal = self.begin(name), self.scratch / "journal"
+        journal.write_text("")
+        arguments = ["-m", "pytest", name, "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
+        arguments += ["-p", "gpu_plugin", f"--journal={journal}", *([] if name == CONFORMANCE else ["-m", "gpu"])]
+        lost: dict[str, tuple[str, str]] = {}  # the tests that took their process with them: how, and the stack
 
-    def measure(self, title: str, seconds: float, *arguments: object) -> None:
-        step = self.run(title, seconds, *arguments, "--json", *(["--simulate"] if self.rehearse else []))
+        def running() -> str | None:
+            tests = read_journal(journal)
+            return next((path for path, test in tests.items() if not test.finished and path not in lost), None)
+
+        def is_late() -> bool:
+            """pytest gets the usual time to start and to end, however little the tests get."""
+            silence = time.time() - journal.stat().st_mtime
+            return silence > self.test_seconds and (silence > TEST_SECONDS * self.patience or running() is not None)
+
+        self.attempt(step, arguments, "tests", is_late)
+        while path := running():
+            lost[path] = step.summary, stack_in(step.errors)
+            journal.touch()
+            self.attempt(step, arguments, "tests", is_late)
+        tests = read_journal(journal)
+        for path, (how, stack) in lost.items():
+            tests[path].result, tests[path].reason = FAILED, how
+            tests[path].output += f"\n{stack}" if stack else ""
+        describe_tests(step, tests)
+
+    def measure(self, title: str, seconds: float, *arguments: object, purpose: str = "benchmark") -> None:
+        step = self.run(title, seconds, *arguments, "--json", purpose=purpose)
         try:
             figures = json.loads(step.printed)
         except ValueError:
             step.result, step.summary = FAILED, step.summary or "it printed no JSON"
             return
-        step.details = ["```json", json.dumps(figures, indent=1), "```"]
-        # A benchmark falls back to the simulator by itself, and its figures must never pass for a GPU's.
-        if figures.get("simulated", figures.get("device") == "simulator") != self.rehearse:
+        # A benchmark may fall back to the simulator by itself, and its figures must never pass for a GPU's.
+        figures["simulated"] = bool(figures.get("simulated")) or figures.get("device") in SIMULATORS_NAMES
+        table = [*figures.pop("table"), ""] if "table" in figures else []
+        step.details, step.printed = [*table, "```json", json.dumps(figures, indent=1), "```"], ""
+        if figures["simulated"] != self.rehearse:
             step.result, step.summary = FAILED, "it did not run where it should have"
         elif "skipped" in figures:
             step.result, step.summary = SKIPPED, figures["skipped"]
 
     def benchmarks(self, oversubscribe: bool) -> None:
         rounds, pairs, passes = (1, 1000, 1) if self.rehearse else (5, 20_000, 3)
+        self.measure("bench/job.py", 90, "bench/job.py", "--rounds", passes)
         self.measure("bench/speed.py", 60, "bench/speed.py", "--rounds", rounds, "--pairs", pairs)
         overflow = "bench/overflow.py", "--passes", passes
         self.measure("bench/overflow.py", 60, *overflow)
-        self.measure("cupool bench", 150, "-m", "cupool", "bench", "--no-fit", "--no-programs", "--passes", passes)
+        traces = "-m", "cupool", "bench", "--no-fit", "--no-programs", "--passes", passes
+        self.measure("cupool bench", 150, *traces, purpose="disguised")
         if oversubscribe:  # last, since it can hang the GPU
             self.measure("bench/overflow.py --oversubscribe", 90, *overflow, "--oversubscribe")
 
@@ -230,6 +261,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheelhouse", help="where they are kept")
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-check.md")
     parser.add_argument("--rehearse", action="store_true", help="use the simulator")
+    parser.add_argument(
+        "--capacity",
+        action="append",
+        metavar="SIZE",
+        help="the device to rehearse on. With several, the later ones get only the steps that are sized by the free "
+        f"memory. Default: {' and '.join(REHEARSED_CAPACITIES)}",
+    )
+    parser.add_argument(
+        "--test-timeout", type=float, metavar="SECONDS", help=f"when a test counts as hung; default: {TEST_SECONDS}"
+    )
     setting_up = parser.add_mutually_exclusive_group()
     setting_up.add_argument("--here", action="store_true", help="use this Python's packages, and install nothing")
     setting_up.add_argument("--bundled", type=Path, metavar="WHEELS", help="what a bundle's check.py passes")
@@ -240,6 +281,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--no-torch", action="store_true", help="do not fetch PyTorch, which is most of the wheels")
     given = parser.parse_args()
+    if given.capacity and not given.rehearse:
+        parser.error("--capacity needs --rehearse")
+    for capacity in given.capacity or ():
+        if not re.fullmatch(r"[1-9]\d*GiB", capacity):
+            parser.error(f"--capacity must be a whole number of GiB, such as 24GiB, not {capacity!r}")
+    if given.test_timeout is not None and not given.test_timeout > 0:
+        parser.error("--test-timeout must be more than 0")
     if given.action == "check":
         try:
             given.report.parent.mkdir(parents=True, exist_ok=True)
@@ -266,6 +314,7 @@ def run_steps(check: Check, given: argparse.Namespace, cuda: int) -> None:
         check.deadline = time.monotonic() + ALL_SECONDS
         if not check.set_up_from_wheels(wheels, cuda):
             return
+    check.capacity, *other_capacities = (given.capacity or REHEARSED_CAPACITIES) if given.rehearse else [""]
     if given.only:
         for name in given.only:
             check.test(name)
@@ -284,6 +333,11 @@ def run_steps(check: Check, given: argparse.Namespace, cuda: int) -> None:
         check.test(name)
     if not given.no_benchmarks:
         check.benchmarks(given.oversubscribe)
+    # The tests take the same memory on any device, so only the other steps are rehearsed again.
+    for check.capacity in other_capacities:
+        check.doctor()
+        if not given.no_benchmarks:
+            check.benchmarks(given.oversubscribe)
 
 
 def main() -> int:
@@ -301,7 +355,7 @@ def main() -> int:
         return fetch(given.wheels.resolve() / f"cuda{cuda}", packages_for(cuda, not given.no_torch))
 
     with tempfile.TemporaryDirectory() as scratch:
-        check = Check(given.rehearse, given.report, Path(scratch))
+        check = Check(given.rehearse, given.report, Path(scratch), given.test_timeout)
         if obstacle and not given.rehearse:
             obstacle.summary += "; --rehearse tries the check itself on the simulator"
             check.steps.append(obstacle)

@@ -29,7 +29,7 @@ def text(characters: Any) -> str:
 def error_for(status: int, message: str) -> Exception:
     if status == lib.CP_NO_DRIVER:
         return DriverError(f"{message}. {NO_DRIVER_REMEDY}.")
-    if status in (lib.CP_NO_MEMORY, lib.CP_NO_HOST_MEMORY):
+    if status in (lib.CP_NO_MEMORY, lib.CP_TOO_LARGE, lib.CP_NO_HOST_MEMORY):
         return MemoryError(message)
     if status in (lib.CP_BAD_DEVICE, lib.CP_BAD_POINTER):
         return ValueError(message)

@@ -1,7 +1,7 @@
 #include "allocations.h"
 
 #include "../record/api.h"
-#include "../relocate/api.h"
+#include "../relocate/recover.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -11,44 +11,36 @@
 int Py_IsInitialized(void);
 void *PyGILState_GetThisThreadState(void);
 
-static cp_table allocations, trusted;
+static cp_table allocations;
 
 /* Exit. Static destructors free blocks at a time when a call can crash inside the driver. */
 
-static atomic_bool exiting, used;
+static atomic_bool exiting;
 
 static void note_exit(void) { exiting = true; }
 
 /* Handlers run in reverse, so one that is registered after the driver has started runs before the driver's own. */
-static void note_first_use(void) {
-    used = true;
-    atexit(note_exit);
-}
+static void note_first_use(void) { atexit(note_exit); }
 
 /* Streams */
 
+/* The reference to the stream's record is never dropped. */
 cp_status cp_capi_trust_stream(uintptr_t stream, int device) {
-    cp_capi_lock();
-    cp_status status = stream ? cp_table_reserve(&trusted) : CP_OK;
-    if (stream && !status) cp_table_add(&trusted, (cp_allocation){.address = stream, .stream = {stream, device}});
-    cp_capi_unlock();
-    return status;
+    cp_stream *record;
+    CP_TRY(cp_driver_start());
+    return cp_stream_find(&(cp_stream_name){.handle = stream, .device = device, .lasting = true}, true, &record);
 }
 
-int cp_trusted_device(uintptr_t stream) {
-    cp_capi_lock();
-    const cp_allocation *entry = cp_table_find(&trusted, stream);
-    int device = entry ? entry->stream.device : -1;
-    cp_capi_unlock();
+int cp_trusted_device(uintptr_t handle) {
+    cp_stream *stream = handle > CU_STREAM_PER_THREAD_HANDLE ? cp_stream_at(handle) : NULL;
+    int device = stream && stream->lasting ? stream->device : -1;
+    cp_stream_drop(stream);
     return device;
 }
 
-static cp_stream for_pool(cp_named_stream stream) {
-    bool owned = stream.handle <= CU_STREAM_LEGACY_HANDLE || cp_trusted_device(stream.handle) >= 0;
-    return (cp_stream){stream.handle, stream.device, .any_stream = stream.device < 0, .owned = owned};
+static cp_stream_name for_pool(cp_named_stream stream) {
+    return (cp_stream_name){.handle = stream.handle, .device = stream.device, .any_stream = stream.device < 0};
 }
-
-static bool is_same(cp_named_stream a, cp_named_stream b) { return a.handle == b.handle && a.device == b.device; }
 
 /* Allocating */
 
@@ -85,25 +77,20 @@ static _Atomic(void (*)(int)) on_shortage;
 
 void cp_capi_on_shortage(void (*handler)(int device)) { on_shortage = handler; }
 
-bool cp_capi_was_used(void) { return used; }
-
-static void make_room(const cp_allocation *allocation, int device) {
+static bool make_room(void *source, int device, uint64_t size, int round) {
+    (void)size;
+    if (round) return false;
     /* A thread that Python does not know must not wait for the GIL, which the thread that started it may hold. */
     void (*handler)(int) = on_shortage;
     if (handler && Py_IsInitialized() && PyGILState_GetThisThreadState()) handler(device);
-    cp_sources_trim(device, allocation->source);
+    cp_sources_trim(device, source);
+    return true;
 }
 
-static cp_status allocate_slowly(cp_allocation *allocation, uint64_t size, int device, uint32_t site) {
-    cp_pool *pool = allocation->pool;
-    cp_stream stream = for_pool(allocation->stream);
-    cp_status status = cp_pool_allocate(pool, size, &stream, site, CP_FIRST_TRY, &allocation->span);
-    if (status != CP_NO_MEMORY) return status;
-    make_room(allocation, device);
-    uint64_t gained;
-    if (allocation->source->registry->options.always_compact) cp_pool_compact(pool, size + CP_HUGE_PAGE, &gained);
-    status = cp_pool_allocate(pool, size, &stream, site, CP_LAST_TRY, &allocation->span);
-    return status == CP_NO_MEMORY || status == CP_UNSUPPORTED ? explain_shortage(pool, size) : status;
+static cp_status allocate_slowly(cp_allocation *allocation, uint64_t size, uint32_t site) {
+    cp_room_maker maker = {make_room, allocation->source};
+    cp_status status = cp_allocate(allocation->pool, size, for_pool(allocation->stream), site, maker, &allocation->block);
+    return cp_is_shortage(status) ? explain_shortage(allocation->pool, size) : status;
 }
 
 static cp_status allocate(cp_allocation *allocation, uint64_t size, int device, uint32_t site) {
@@ -112,8 +99,8 @@ static cp_status allocate(cp_allocation *allocation, uint64_t size, int device, 
     CP_TRY(cp_registry_pool(allocation->source->registry, device, &allocation->pool));
     pthread_once(&once, note_first_use);
     if (allocation->stream.device >= 0 && cp_primary_device() >= 0)
-        allocation->span = cp_pool_try_allocate(allocation->pool, size, allocation->stream.handle, site);
-    return allocation->span ? CP_OK : allocate_slowly(allocation, size, device, site);
+        allocation->block = cp_pool_try_allocate(allocation->pool, size, allocation->stream.handle, site);
+    return allocation->block ? CP_OK : allocate_slowly(allocation, size, site);
 }
 
 static cp_status add_allocation(uint64_t size, int device, cp_named_stream stream, uint32_t site, uint64_t *address) {
@@ -125,7 +112,7 @@ static cp_status add_allocation(uint64_t size, int device, cp_named_stream strea
     if (status) return status;
 
     status = allocation.source ? allocate(&allocation, CP_MAX(size, 1), device, site) : cp_fail_not_installed();
-    if (!status) allocation.address = allocation.span->address;
+    if (!status) allocation.address = allocation.block->address;
     if (!status) *address = allocation.address;
     cp_capi_lock();
     if (status)
@@ -179,15 +166,11 @@ static cp_status remove_allocation(uint64_t address, cp_allocation *allocation) 
 
 static void give_back(const cp_allocation *allocation, const cp_named_stream *given) {
     cp_named_stream last = given ? *given : allocation->stream;
-    if (last.device == allocation->pool->device && cp_pool_try_free(allocation->pool, allocation->span, last.handle))
-        return;
-    cp_stream streams[2] = {for_pool(last), for_pool(allocation->recorded)};
-    if (!given && !streams->owned) streams->device = -1; /* so the handle is not touched */
-    /* Nothing else would ever tell the pool that the first stream has finished. */
-    if (!is_same(last, allocation->stream) && !is_same(allocation->recorded, allocation->stream) &&
-        !for_pool(allocation->stream).owned)
-        streams[1] = for_pool(CP_ANY_STREAM);
-    cp_pool_free(allocation->pool, allocation->span, streams, streams[1].handle || streams[1].any_stream ? 2 : 1);
+    bool may_name = given || last.handle <= CU_STREAM_LEGACY_HANDLE || cp_trusted_device(last.handle) >= 0;
+    bool on_device = last.device == allocation->pool->device;
+    if (may_name && on_device && cp_pool_try_free(allocation->pool, allocation->block, last.handle)) return;
+    cp_stream_name stream = for_pool(last);
+    cp_pool_free(allocation->pool, allocation->block, &stream, may_name);
 }
 
 cp_status cp_capi_free(uint64_t address, const cp_named_stream *stream) {
@@ -201,15 +184,13 @@ cp_status cp_capi_free(uint64_t address, const cp_named_stream *stream) {
 
 cp_status cp_capi_free_any_stream(uint64_t address) { return cp_capi_free(address, &CP_ANY_STREAM); }
 
-/* Other streams. One that may be destroyed can be asked only in a call that supplies it. An allocation keeps one such
- * stream to supply at the free; with more, or with no allocation, the block waits for the whole device. */
+/* Other streams */
 
-static cp_status record_foreign(cp_source *source, uint64_t address, cp_stream stream) {
+static cp_status record_foreign(cp_source *source, uint64_t address, cp_stream_name stream) {
     cp_status status = CP_BAD_POINTER;
-    stream.any_stream |= !stream.owned;
     for (int device = 0; source && device < CP_MAX_DEVICES && status == CP_BAD_POINTER; device++) {
         cp_pool *pool = cp_registry_peek(source->registry, device);
-        if (pool) status = cp_pool_record(pool, NULL, address, &stream);
+        if (pool) status = cp_pool_record(pool, NULL, address, stream, true);
     }
     if (source) cp_source_let_go(source);
     if (status != CP_BAD_POINTER) return status;
@@ -218,7 +199,7 @@ static cp_status record_foreign(cp_source *source, uint64_t address, cp_stream s
 
 cp_status cp_capi_record(uint64_t address, cp_named_stream named) {
     if (exiting) return CP_OK;
-    cp_stream stream = for_pool(named);
+    cp_stream_name stream = for_pool(named);
     cp_capi_lock();
     cp_allocation *entry = cp_table_find(&allocations, address);
     if (!entry) {
@@ -226,16 +207,11 @@ cp_status cp_capi_record(uint64_t address, cp_named_stream named) {
         cp_capi_unlock();
         return record_foreign(source, address, stream);
     }
-    if (!stream.owned && !is_same(named, entry->stream)) {
-        /* The per-thread handle would name another stream at a free in another thread. */
-        if (!entry->recorded.handle && named.handle != CU_STREAM_PER_THREAD_HANDLE) entry->recorded = named;
-        stream.any_stream = !is_same(named, entry->recorded);
-    }
     entry->pins++;
     cp_allocation allocation = *entry;
     cp_capi_unlock();
 
-    cp_status status = cp_pool_record(allocation.pool, allocation.span, address, &stream);
+    cp_status status = cp_pool_record(allocation.pool, allocation.block, address, stream, true);
     cp_capi_lock();
     entry = cp_table_find(&allocations, address);
     if (entry) entry->pins--;

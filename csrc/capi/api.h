@@ -9,8 +9,6 @@ cp_status cp_capi_switch(cp_registry *registry, bool installed);
 bool cp_capi_release(cp_registry *registry);
 /* `handler`, which may be NULL, is called with no lock held before an allocation is tried for the last time. */
 void cp_capi_on_shortage(void (*handler)(int device));
-/* Whether any block has been asked for. */
-bool cp_capi_was_used(void);
 /* Promises that a stream is never destroyed. */
 cp_status cp_capi_trust_stream(uintptr_t stream, int device);
 

@@ -71,8 +71,9 @@ cupool_status cupool_usage(int device, size_t *live_bytes, size_t *held_bytes) {
 cupool_status cupool_begin_capture(int device, void *stream) {
     cp_status status = check_device(device);
     if (status || (uintptr_t)stream <= CU_STREAM_LEGACY_HANDLE) return publish(status); /* CUDA's to refuse */
-    cp_sources_poll(device);
-    return publish(cp_capture_begin((uintptr_t)stream, device));
+    return publish(cp_announce_capture((uintptr_t)stream, device, false, 0));
 }
 
-void cupool_end_capture(void *stream) { cp_capture_end((uintptr_t)stream); }
+void cupool_end_capture(void *stream) {
+    cp_announce_capture_end(cp_announced_stream_key((uintptr_t)stream, CP_MAX(cp_current_device(), 0)), true);
+}

@@ -53,7 +53,7 @@ cp_source *cp_source_hold(void) {
 
 void cp_source_let_go(cp_source *source) {
     cp_capi_lock();
-    if (source != current && source->holds == 1) {
+    if (source != current && source->holds == 1 && cp_may_call_cuda()) {
         cp_capi_unlock();
         for (int device = 0; device < CP_MAX_DEVICES; device++) {
             cp_pool *pool = cp_registry_peek(source->registry, device);
@@ -86,14 +86,4 @@ cp_status cp_sources_trim(int device, const cp_source *except) {
     }
     cp_capi_unlock();
     return result;
-}
-
-void cp_sources_poll(int device) {
-    cp_capi_lock();
-    cp_source *source = cp_source_hold();
-    cp_capi_unlock();
-    if (!source) return;
-    cp_pool *pool = cp_registry_peek(source->registry, device);
-    if (pool) cp_pool_poll(pool);
-    cp_source_let_go(source);
 }

@@ -24,5 +24,3 @@ cp_status cp_fail_not_installed(void);
 
 /* Trims the device's pool in every source but `except`. */
 cp_status cp_sources_trim(int device, const cp_source *except);
-/* A capture can take only idle memory, so this finds out beforehand which streams have finished. */
-void cp_sources_poll(int device);

@@ -10,12 +10,11 @@ typedef struct {
 
 typedef struct {
     uint64_t address; /* 0: the slot is empty */
-    cp_span *span;
+    cp_block *block;
     cp_pool *pool;
     struct cp_source *source;
     cp_named_stream stream;   /* the one it was allocated on */
-    cp_named_stream recorded; /* one more that can only be asked at the free; handle 0 for none */
-    unsigned pins;            /* the calls that are using the span without the lock */
+    unsigned pins;            /* the calls that are using the block without the lock */
 } cp_allocation;
 
 /* Open addressing. 2 * promised <= room, where `promised` counts the entries and those about to be added. */

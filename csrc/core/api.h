@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     uint64_t live_bytes, held_bytes, peak_live_bytes, peak_held_bytes, limit;
+    uint64_t overflow; /* as in cp_options */
     uint64_t hits, misses, mappings, waits;
     uint64_t host_bytes;       /* in chunks that are located on the host */
     uint64_t copied_bytes;     /* by compaction, offloading and restoring */
@@ -23,6 +24,8 @@ typedef struct {
     uint64_t refused_peers;    /* one bit for each device that the driver would not give access */
     double driver_seconds;     /* spent making, mapping and releasing memory */
     cp_backend backend;
+    bool always_compact;
+    bool needs_repair; /* some live memory is not mapped; see CP_UNMAPPED */
 } cp_counters;
 
 /* What takes a walk over the whole heap to find out. */
@@ -40,6 +43,8 @@ typedef struct cp_registry cp_registry;
 
 cp_status cp_registry_pool(cp_registry *registry, int device, cp_pool **pool);
 cp_pool *cp_registry_find(cp_registry *registry, int device);
+/* Gives its pools, present and future, all the options but the backend. */
+void cp_registry_configure(cp_registry *registry, const cp_options *options);
 
 cp_status cp_pool_counters(cp_pool *pool, cp_counters *counters);
 cp_status cp_pool_survey(cp_pool *pool, cp_survey *survey);
@@ -47,10 +52,22 @@ cp_status cp_pool_survey(cp_pool *pool, cp_survey *survey);
 size_t cp_pool_blocks(cp_pool *pool, cp_block_info *blocks, size_t room);
 void cp_pool_set_limit(cp_pool *pool, uint64_t limit);
 void cp_pool_reset_peak(cp_pool *pool);
-/* Finds out which streams have finished, without waiting. Call it before a capture, and again after beginning one on
- * the per-thread stream. */
-void cp_pool_poll(cp_pool *pool);
-/* Returns idle memory to the driver; with `stream`, what other streams have cached stays. */
+/* Returns idle memory to the driver; with `stream`, what other streams have cached stays. During a capture, that is
+ * put off until the last one has ended. */
 cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream);
 /* From now on even a hit asks whether the context was reset. For libraries that can reset it. */
 void cp_pool_expect_reset(cp_pool *pool);
+
+/* Announces a capture, before it begins. Graphs of one group, unless that is 0, never run at once, and share their
+ * temporaries. A `lasting` stream's end will be announced too, if it ever comes. */
+cp_status cp_announce_capture(uintptr_t stream, int device, bool lasting, uint64_t group);
+/* May follow once the capture has begun, so that frees in other threads can be tied to its graph. */
+void cp_announce_capture_begun(uintptr_t stream, int device);
+/* Names a stream for any thread, although the per-thread handle means another one in each. */
+uint64_t cp_announced_stream_key(uintptr_t stream, int device);
+/* With `may_trim`, the trims that were put off happen now, unless another capture is open. */
+void cp_announce_capture_end(uint64_t stream_key, bool may_trim);
+/* The stream is about to be destroyed. */
+void cp_announce_stream_end(uintptr_t stream);
+/* Whether any capture has been announced and not ended. */
+bool cp_capture_is_open(void);

@@ -2,12 +2,13 @@
 
 #include "../platform/devices.h"
 #include "../platform/system.h"
+#include "heap.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { ATTEMPTS = 3 };
+enum { ATTEMPTS = 3, MOST_PEERS = 8 };
 
 /* A driver call whose time is counted. It gives the driver's own result. */
 #define TIMED(name, ...) (start_timing(backing), stop_timing(backing, cp_cu.name(__VA_ARGS__)))
@@ -20,37 +21,24 @@ static int stop_timing(cp_backing *backing, int result) {
     return result;
 }
 
-static uint64_t *held_at(cp_backing *backing, bool on_host) { return on_host ? &backing->host_held : &backing->held; }
-
-static void add_chunk(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
-    chunk->extent.address = address;
-    cp_tree_insert(&backing->chunks, CP_BY_ADDRESS, &chunk->extent);
-    backing->chunk_count++;
-}
-
-static void remove_chunk(cp_backing *backing, cp_chunk *chunk) {
-    cp_tree_remove(&backing->chunks, CP_BY_ADDRESS, &chunk->extent);
-    backing->chunk_count--;
-}
-
 /* Choosing */
 
-/* Lists the devices that can use this one's memory, and tells whether that goes both ways for all of them. */
-static cp_status find_peers(cp_backing *backing, bool *all_peers) {
-    *all_peers = true;
+/* Lists the devices that can use this one's memory, and tells whether all others can be given virtual memory too. */
+static cp_status find_peers(cp_backing *backing, bool *reaches_all) {
+    *reaches_all = cp_device_count() - 1 <= MOST_PEERS;
     for (int other = 0; other < cp_device_count(); other++) {
         if (other == backing->device) continue;
         int reads_us, is_read;
         CP_TRY(CU(DeviceCanAccessPeer, &reads_us, other, backing->device));
         CP_TRY(CU(DeviceCanAccessPeer, &is_read, backing->device, other));
         if (reads_us) backing->peers |= cp_bit(other);
-        if (!reads_us || !is_read) *all_peers = false;
+        if (!reads_us || !is_read) *reaches_all = false;
     }
     return CP_OK;
 }
 
 cp_status cp_backing_open(cp_backing *backing, cp_backend kind, int device) {
-    *backing = (cp_backing){.kind = kind, .device = device, .page = 2 * CP_MIB, .may_fall_back = kind == CP_AUTO};
+    *backing = (cp_backing){.kind = kind, .device = device, .page = CP_PAGE, .may_fall_back = kind == CP_AUTO};
     if (cp_is_host(kind)) {
         backing->total = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
         return CP_OK;
@@ -61,10 +49,10 @@ cp_status cp_backing_open(cp_backing *backing, cp_backend kind, int device) {
     if (kind == CP_MALLOC || kind == CP_MANAGED) return CP_OK;
     if (kind == CP_VMM && !info.vmm)
         return cp_fail(CP_DRIVER_ERROR, "device %d has no virtual memory management; use backend='malloc'", device);
-    bool all_peers;
-    CP_TRY(find_peers(backing, &all_peers));
+    bool reaches_all;
+    CP_TRY(find_peers(backing, &reaches_all));
     /* CuPy's plain copy between devices that are not peers works only on cuMemAlloc memory. */
-    backing->kind = kind == CP_VMM || (info.vmm && all_peers) ? CP_VMM : CP_MALLOC;
+    backing->kind = kind == CP_VMM || (info.vmm && reaches_all) ? CP_VMM : CP_MALLOC;
     if (backing->kind == CP_MALLOC) return CP_OK;
     int rdma;
     size_t granularity;
@@ -92,24 +80,40 @@ uint64_t cp_backing_device_free(cp_backing *backing) {
     return backing->kind != CP_VMM || TIMED(MemGetInfo, &available, &total) ? UINT64_MAX : available;
 }
 
-static void free_entries(cp_deferred *entry) {
-    for (cp_deferred *next; entry; entry = next) {
-        next = entry->next;
-        free(entry);
-    }
-}
-
 void cp_backing_destroy(cp_backing *backing) {
-    while (backing->chunks) {
-        cp_chunk *chunk = (cp_chunk *)backing->chunks;
-        remove_chunk(backing, chunk);
+    while (backing->chunks) cp_backing_discard(backing, cp_chunk_from(backing, 0));
+    for (cp_mapping *mapping = backing->discarded_mappings, *next; mapping; mapping = next) {
+        next = mapping->next;
+        free(mapping);
+    }
+    for (cp_chunk *chunk = backing->discarded_chunks, *next; chunk; chunk = next) {
+        next = chunk->next;
         free(chunk);
     }
-    free_entries(backing->deferred_unmaps);
-    free_entries(backing->spare);
 }
 
-/* Plain chunks */
+/* Addresses */
+
+cp_status cp_backing_reserve(cp_backing *backing, uint64_t least, uint64_t wish, uint64_t *address, uint64_t *size) {
+    least = cp_round_up(least, backing->page);
+    /* Under RLIMIT_AS the program needs the rest for its host memory. Jetson and WSL refuse large ranges anyway. */
+    for (wish = CP_MIN(wish, cp_addresses_left() / 8);; wish /= 4) {
+        *size = CP_MAX(least, cp_round_up(wish, backing->page));
+        cp_status status = CU_TIMED(MemAddressReserve, address, *size, backing->page, 0, 0);
+        if (!status || *size == least) return status;
+    }
+}
+
+cp_status cp_backing_unreserve(cp_backing *backing, uint64_t address, uint64_t size) {
+    CP_TRY(cp_backing_flush(backing));
+    return CU_TIMED(MemAddressFree, address, size);
+}
+
+/* Making chunks */
+
+static uint64_t *held_by(cp_backing *backing, const cp_chunk *chunk) {
+    return cp_is_on_host(chunk) ? &backing->host_held : &backing->held;
+}
 
 static cp_status obtain(cp_backing *backing, uint64_t size, uint64_t *base) {
     void *memory;
@@ -126,49 +130,56 @@ static cp_status obtain(cp_backing *backing, uint64_t size, uint64_t *base) {
 
 static cp_status give_back(cp_backing *backing, uint64_t base, uint64_t size) {
     if (backing->kind == CP_PINNED) return CU_TIMED(MemFreeHost, (void *)(uintptr_t)base);
-    if (backing->kind != CP_PAGEABLE) return CU_TIMED(MemFree, base);
-    return munmap((void *)(uintptr_t)base, size) ? cp_fail(CP_NO_HOST_MEMORY, "munmap failed") : CP_OK;
+    if (backing->kind == CP_PAGEABLE)
+        return munmap((void *)(uintptr_t)base, size) ? cp_fail(CP_NO_HOST_MEMORY, "munmap failed") : CP_OK;
+    int result = TIMED(MemFree, base);
+    return result == CU_INVALID_VALUE ? CP_OK : cp_driver_status("cuMemFree", result); /* it went with its context */
 }
 
-static cp_status obtain_aligned(cp_backing *backing, uint64_t size, uint64_t *base) {
-    CP_TRY(obtain(backing, size, base));
-    if (*base % CP_ALIGNMENT == 0) return CP_OK;
-    CP_TRY(give_back(backing, *base, size)); /* the driver promises only 256 */
-    return obtain(backing, size + CP_ALIGNMENT, base);
+static cp_status obtain_aligned(cp_backing *backing, cp_chunk *chunk) {
+    CP_TRY(obtain(backing, chunk->size, &chunk->base));
+    if (chunk->base % CP_ALIGNMENT == 0) return CP_OK;
+    CP_TRY(give_back(backing, chunk->base, chunk->size)); /* the driver promises only 256 */
+    return obtain(backing, chunk->size + CP_ALIGNMENT, &chunk->base);
 }
 
-cp_status cp_backing_allocate(cp_backing *backing, uint64_t size, uint64_t *address) {
+static cp_status create(cp_backing *backing, cp_chunk *chunk) {
+    cu_properties on_host = {.type = CU_ALLOCATION_PINNED, .location_type = CU_LOCATION_HOST_NODE, .device = chunk->node};
+    backing->typical_microseconds += CP_CREATE_COST;
+    return CU_TIMED(MemCreate, &chunk->handle, chunk->size, cp_is_on_host(chunk) ? &on_host : &backing->properties, 0);
+}
+
+static cp_status make_chunk(cp_backing *backing, cp_status (*make)(cp_backing *, cp_chunk *), uint64_t size, int node,
+                            cp_chunk **result) {
     cp_chunk *chunk = cp_new(sizeof *chunk);
-    cp_status status = chunk ? obtain_aligned(backing, size, &chunk->base) : CP_NO_HOST_MEMORY;
+    if (!chunk) return CP_NO_HOST_MEMORY;
+    chunk->size = size;
+    chunk->node = node;
+    cp_status status = make(backing, chunk);
     if (status) {
         free(chunk);
         return status;
     }
-    *address = cp_round_up(chunk->base, CP_ALIGNMENT);
-    chunk->extent.size = size;
-    add_chunk(backing, chunk, *address);
-    backing->held += size;
+    *held_by(backing, chunk) += size;
+    backing->peak_held = CP_MAX(backing->peak_held, backing->held);
+    *result = chunk;
+    return CP_OK;
+}
+
+cp_status cp_backing_allocate(cp_backing *backing, uint64_t size, cp_chunk **chunk) {
+    CP_TRY(make_chunk(backing, obtain_aligned, size, CP_ON_DEVICE, chunk));
+    cp_backing_set_home(backing, *chunk, cp_round_up((*chunk)->base, CP_ALIGNMENT));
     backing->mappings++;
     return CP_OK;
 }
 
-/* Addresses */
-
-cp_status cp_backing_reserve(cp_backing *backing, uint64_t least, uint64_t wish, uint64_t *address, uint64_t *size) {
-    least = cp_round_up(least, backing->page);
-    /* Under RLIMIT_AS the program needs the rest for its host memory. Jetson and WSL refuse large ranges anyway. */
-    for (wish = CP_MIN(wish, cp_addresses_left() / 8);; wish /= 4) {
-        *size = CP_MAX(least, cp_round_up(wish, backing->page));
-        cp_status status = CU_TIMED(MemAddressReserve, address, *size, backing->page, 0, 0);
-        if (!status) backing->reserved += *size;
-        if (!status || *size == least) return status;
-    }
+cp_status cp_backing_create(cp_backing *backing, uint64_t size, int node, cp_chunk **chunk) {
+    return make_chunk(backing, create, size, node, chunk);
 }
 
-cp_status cp_backing_unreserve(cp_backing *backing, uint64_t address, uint64_t size) {
-    CP_TRY(CU_TIMED(MemAddressFree, address, size));
-    backing->reserved -= size;
-    return CP_OK;
+void cp_backing_set_home(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
+    chunk->address = address;
+    cp_tree_insert(&backing->chunks, &chunk->by_address, address, 0);
 }
 
 /* Mapping */
@@ -183,180 +194,154 @@ static cp_status mapping_status(const char *call, int result) {
     return result == CU_NOT_READY ? CP_NO_MEMORY : status;
 }
 
-static cp_status map(cp_backing *backing, const cp_chunk *chunk, uint64_t address) {
+static cp_status map(cp_backing *backing, cp_mapping *mapping) {
     int result, attempt = 0;
-    do result = TIMED(MemMap, address, chunk->extent.size, 0, chunk->handle, 0);
+    do result = TIMED(MemMap, mapping->address, mapping->chunk->size, 0, mapping->chunk->handle, 0);
     while (worth_retrying(backing, result, ++attempt));
-    backing->mappings += result == 0;
-    return mapping_status("cuMemMap", result);
+    CP_TRY(mapping_status("cuMemMap", result));
+    backing->mappings++;
+    backing->typical_microseconds += CP_MAP_COST;
+    mapping->state = CP_NO_ACCESS;
+    return CP_OK;
 }
 
-static int set_access(cp_backing *backing, const cp_chunk *chunk, uint64_t address, uint64_t devices) {
+static int set_access(cp_backing *backing, const cp_mapping *mapping, uint64_t devices) {
+    const cp_chunk *chunk = mapping->chunk;
     cu_access access[CP_MAX_DEVICES + 1];
     size_t count = 0;
     CP_FOR_EACH_DEVICE (device, devices)
         access[count++] = (cu_access){CU_LOCATION_DEVICE, device, CU_ACCESS_READ_WRITE};
     /* Libraries that are told that a pointer is host memory read it with the CPU. */
-    if (chunk->on_host) access[count++] = (cu_access){CU_LOCATION_HOST_NODE, backing->host_node, CU_ACCESS_READ_WRITE};
+    if (cp_is_on_host(chunk)) access[count++] = (cu_access){CU_LOCATION_HOST_NODE, chunk->node, CU_ACCESS_READ_WRITE};
     int result, attempt = 0;
-    do result = TIMED(MemSetAccess, address, chunk->extent.size, access, count);
+    do result = TIMED(MemSetAccess, mapping->address, chunk->size, access, count);
     while (worth_retrying(backing, result, ++attempt));
     return result;
 }
 
-static void grant_each(cp_backing *backing, const cp_chunk *chunk, uint64_t address, uint64_t peers) {
-    CP_FOR_EACH_DEVICE (peer, peers) {
-        int result = set_access(backing, chunk, address, cp_bit(peer));
-        if (result) backing->refused_peers |= cp_bit(peer);
-        if (result == CU_TOO_MANY_PEERS) backing->peers &= ~cp_bit(peer);
-    }
-}
-
-/* Every peer gets access, because one can start to read a block without any call to the pool. A peer that is refused
- * does not fail the allocation. A device has room for only eight, so at first the active ones go ahead. */
-static cp_status grant(cp_backing *backing, const cp_chunk *chunk, uint64_t address) {
-    uint64_t own = cp_bit(backing->device), peers = backing->peers;
-    bool together = peers && (backing->proven || __builtin_popcountll(peers) <= 8);
-    if (together && set_access(backing, chunk, address, own | peers) == 0) return CP_OK;
-    CP_TRY(mapping_status("cuMemSetAccess", set_access(backing, chunk, address, own)));
-    uint64_t active = peers ? cp_active_devices() : 0;
-    grant_each(backing, chunk, address, peers & active);
-    grant_each(backing, chunk, address, peers & ~active);
-    return CP_OK;
-}
-
-/* Sets aside the records, so that deferring cannot fail. */
-static cp_status prepare_to_defer(cp_backing *backing, size_t count) {
-    for (cp_deferred **link = &backing->spare; count; link = &(*link)->next, count--) {
-        if (!*link) *link = cp_new(sizeof **link);
-        if (!*link) return CP_NO_HOST_MEMORY;
+static cp_status grant_each(cp_backing *backing, const cp_mapping *mapping, uint64_t devices) {
+    CP_FOR_EACH_DEVICE (device, devices) {
+        int result = set_access(backing, mapping, cp_bit(device));
+        if (result != CU_TOO_MANY_PEERS) CP_TRY(mapping_status("cuMemSetAccess", result));
+        if (result) backing->refused_peers |= cp_bit(device);
     }
     return CP_OK;
 }
 
-static void defer(cp_backing *backing, const cp_chunk *chunk, uint64_t address, bool owns_handle) {
-    cp_deferred *entry = backing->spare;
-    backing->spare = entry->next;
-    *entry = (cp_deferred){address, chunk->extent.size, chunk->handle, owns_handle, chunk->on_host, NULL, NULL};
-    *(backing->deferred_unmaps ? &backing->last_deferred->next : &backing->deferred_unmaps) = entry;
-    backing->last_deferred = entry;
-    backing->deferred_count++;
+/* Every peer gets access, because one can start to read a block without any call to the pool. Only a user who asks for
+ * this backend by name can have more peers than the driver allows. Then the active ones go first. */
+static cp_status grant(cp_backing *backing, const cp_mapping *mapping) {
+    uint64_t devices = cp_bit(backing->device) | (backing->peers & ~backing->refused_peers);
+    if (backing->may_fall_back || cp_device_count() - 1 <= MOST_PEERS || backing->proven)
+        return mapping_status("cuMemSetAccess", set_access(backing, mapping, devices));
+    uint64_t active = cp_active_devices();
+    CP_TRY(grant_each(backing, mapping, devices & active));
+    return grant_each(backing, mapping, devices & ~active);
 }
 
-static cp_status create(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
-    cu_properties on_host = {
-        .type = CU_ALLOCATION_PINNED, .location_type = CU_LOCATION_HOST_NODE, .device = backing->host_node};
-    CP_TRY(
-        CU_TIMED(MemCreate, &chunk->handle, chunk->extent.size, chunk->on_host ? &on_host : &backing->properties, 0));
-    *held_at(backing, chunk->on_host) += chunk->extent.size;
-    cp_status status = map(backing, chunk, address);
-    bool mapped = !status;
-    if (mapped) status = grant(backing, chunk, address);
-    if (status) defer(backing, chunk, mapped ? address : 0, true);
-    return status;
-}
-
-cp_status cp_backing_create(cp_backing *backing, uint64_t address, uint64_t size, bool on_host) {
-    CP_TRY(prepare_to_defer(backing, 1));
-    cp_chunk *chunk = cp_new(sizeof *chunk);
-    if (!chunk) return CP_NO_HOST_MEMORY;
-    chunk->extent.size = size;
-    chunk->on_host = on_host;
-    cp_status status = create(backing, chunk, address);
-    if (status) {
-        free(chunk);
-        return status;
-    }
-    add_chunk(backing, chunk, address);
+static cp_status make_usable(cp_backing *backing, cp_mapping *mapping) {
+    if (mapping->state == CP_NOT_MAPPED) CP_TRY(map(backing, mapping));
+    if (mapping->state == CP_NO_ACCESS) CP_TRY(grant(backing, mapping));
+    mapping->state = CP_USABLE;
     backing->proven = true;
     return CP_OK;
 }
 
-static void leave_old_place(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
-    defer(backing, chunk, chunk->extent.address, false);
-    remove_chunk(backing, chunk);
-    add_chunk(backing, chunk, address);
+static void add_mapping(cp_chunk *chunk, uint64_t address, cp_mapping *mapping) {
+    *mapping = (cp_mapping){.address = address, .chunk = chunk, .next = chunk->mappings};
+    chunk->mappings = mapping;
 }
 
-cp_status cp_backing_move(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
-    CP_TRY(prepare_to_defer(backing, 1));
-    CP_TRY(map(backing, chunk, address));
-    cp_status status = grant(backing, chunk, address);
+cp_status cp_backing_map(cp_backing *backing, cp_chunk *chunk, uint64_t address, cp_mapping **result) {
+    CP_TRY(cp_backing_flush(backing));
+    cp_mapping *mapping = cp_new(sizeof *mapping);
+    if (!mapping) return CP_NO_HOST_MEMORY;
+    add_mapping(chunk, address, mapping);
+    cp_status status = make_usable(backing, mapping);
     if (status)
-        defer(backing, chunk, address, false);
+        cp_backing_discard_mapping(backing, mapping);
     else
-        leave_old_place(backing, chunk, address);
+        *result = mapping;
     return status;
 }
 
-/* Swapping. The addresses have no memory for a moment, so the way back is tried more than once. */
-
-static void unmap_firmly(cp_backing *backing, uint64_t address, uint64_t size) {
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++)
-        if (TIMED(MemUnmap, address, size) == 0) return;
+void cp_backing_owe(cp_backing *backing, cp_chunk *chunk, uint64_t address, cp_mapping *mapping) {
+    add_mapping(chunk, address, mapping);
+    backing->needs_repair = true;
 }
 
-static cp_status attach(cp_backing *backing, const cp_chunk *chunk, uint64_t address) {
-    CP_TRY(map(backing, chunk, address));
-    cp_status status = grant(backing, chunk, address);
-    if (status) unmap_firmly(backing, address, chunk->extent.size);
-    return status;
+static cp_status unmap(cp_backing *backing, cp_mapping *mapping) {
+    if (mapping->state == CP_NOT_MAPPED) return CP_OK;
+    CP_TRY(CU_TIMED(MemUnmap, mapping->address, mapping->chunk->size));
+    backing->typical_microseconds += CP_UNMAP_COST;
+    mapping->state = CP_NOT_MAPPED;
+    return CP_OK;
 }
 
-static cp_status swap_mappings(cp_backing *backing, const cp_chunk *old, const cp_chunk *pieces, uint64_t offset) {
-    CP_TRY(CU_TIMED(MemUnmap, old->extent.address, old->extent.size));
-    for (const cp_chunk *piece = pieces; piece; piece = piece->next) {
-        cp_status status = attach(backing, piece, piece->extent.address + offset);
-        if (!status) continue;
-        for (const cp_chunk *done = pieces; done != piece; done = done->next)
-            unmap_firmly(backing, done->extent.address + offset, done->extent.size);
-        for (int attempt = 0; attempt < ATTEMPTS; attempt++)
-            if (attach(backing, old, old->extent.address) == CP_OK) return status;
-        return cp_fail(CP_DRIVER_ERROR, "the driver keeps refusing to map memory, so the arrays at %#llx are lost",
-                       (unsigned long long)old->extent.address);
+cp_status cp_backing_unmap(cp_backing *backing, cp_chunk *chunk) {
+    backing->needs_repair = true;
+    for (cp_mapping *mapping = chunk->mappings; mapping; mapping = mapping->next) CP_TRY(unmap(backing, mapping));
+    return CP_OK;
+}
+
+static cp_status fail_unmapped(const cp_mapping *mapping) {
+    char cause[CP_MESSAGE_BYTES];
+    cp_save_error(cause);
+    return cp_fail(CP_UNMAPPED,
+                   "the driver refused to map memory back at %#llx (%s). The data is kept, but the arrays there cannot "
+                   "be used until the driver agrees. cupool keeps trying",
+                   (unsigned long long)mapping->address, cause);
+}
+
+cp_status cp_backing_repair(cp_backing *backing) {
+    if (!backing->needs_repair) return CP_OK;
+    CP_FOR_EACH_CHUNK (chunk, backing) {
+        for (cp_mapping *mapping = chunk->mappings; mapping; mapping = mapping->next) {
+            for (int attempt = 0; attempt < ATTEMPTS && mapping->state != CP_USABLE; attempt++)
+                make_usable(backing, mapping);
+            if (mapping->state != CP_USABLE) return fail_unmapped(mapping);
+        }
     }
+    backing->needs_repair = false;
     return CP_OK;
 }
 
-cp_status cp_backing_swap(cp_backing *backing, cp_chunk *old, cp_chunk *pieces, uint64_t offset) {
-    size_t count = 1;
-    for (const cp_chunk *piece = pieces; piece; piece = piece->next) count++;
-    CP_TRY(prepare_to_defer(backing, count));
-    CP_TRY(swap_mappings(backing, old, pieces, offset));
-    defer(backing, old, 0, true);
-    remove_chunk(backing, old);
-    free(old);
-    for (cp_chunk *piece = pieces; piece; piece = piece->next)
-        leave_old_place(backing, piece, piece->extent.address + offset);
-    return CP_OK;
+/* Discarding */
+
+void cp_backing_discard_mapping(cp_backing *backing, cp_mapping *mapping) {
+    cp_mapping **link = &mapping->chunk->mappings;
+    while (*link != mapping) link = &(*link)->next;
+    *link = mapping->next;
+    mapping->next = backing->discarded_mappings;
+    backing->discarded_mappings = mapping;
 }
 
-/* Releasing */
-
-/* The handle goes first, which is legal while mapped: whichever call fails, the chunk is still whole. */
-cp_status cp_backing_release(cp_backing *backing, cp_chunk *chunk) {
-    if (chunk->handle) CP_TRY(CU_TIMED(MemRelease, chunk->handle));
-    chunk->handle = 0;
-    if (!chunk->base) CP_TRY(CU_TIMED(MemUnmap, chunk->extent.address, chunk->extent.size));
-    if (chunk->base && !backing->lost) CP_TRY(give_back(backing, chunk->base, chunk->extent.size));
-    *held_at(backing, chunk->on_host) -= chunk->extent.size;
-    remove_chunk(backing, chunk);
-    free(chunk);
-    return CP_OK;
+void cp_backing_discard(cp_backing *backing, cp_chunk *chunk) {
+    while (chunk->mappings) cp_backing_discard_mapping(backing, chunk->mappings);
+    if (chunk->address) cp_tree_remove(&backing->chunks, &chunk->by_address);
+    chunk->next = backing->discarded_chunks;
+    backing->discarded_chunks = chunk;
 }
 
-cp_status cp_backing_undo(cp_backing *backing, cp_deferred *previous, cp_span **stale) {
-    cp_deferred **link = previous ? &previous->next : &backing->deferred_unmaps, *entry = *link;
-    if (entry->address) CP_TRY(CU_TIMED(MemUnmap, entry->address, entry->size));
-    entry->address = 0;
-    if (entry->owns_handle) {
-        CP_TRY(CU_TIMED(MemRelease, entry->handle));
-        *held_at(backing, entry->on_host) -= entry->size;
+static cp_status release(cp_backing *backing, const cp_chunk *chunk) {
+    if (chunk->base) return backing->lost ? CP_OK : give_back(backing, chunk->base, chunk->size);
+    backing->typical_microseconds += CP_RELEASE_COST;
+    return CU_TIMED(MemRelease, chunk->handle);
+}
+
+cp_status cp_backing_flush(cp_backing *backing) {
+    while (backing->discarded_mappings) {
+        cp_mapping *mapping = backing->discarded_mappings;
+        CP_TRY(unmap(backing, mapping));
+        backing->discarded_mappings = mapping->next;
+        free(mapping);
     }
-    *stale = entry->stale;
-    *link = entry->next;
-    if (backing->last_deferred == entry) backing->last_deferred = previous;
-    backing->deferred_count--;
-    free(entry);
+    while (backing->discarded_chunks) {
+        cp_chunk *chunk = backing->discarded_chunks;
+        CP_TRY(release(backing, chunk));
+        *held_by(backing, chunk) -= chunk->size;
+        backing->discarded_chunks = chunk->next;
+        free(chunk);
+    }
     return CP_OK;
 }

@@ -1,82 +1,104 @@
 /* Where bytes come from. A backing keeps the chunks that a pool holds, and knows nothing of the blocks in them.
  *
- * A plain chunk is one allocation at an address of the driver's choosing. A virtual chunk is a handle, mapped where
- * the pool asks. Moving one maps it a second time, and the first mapping is undone later, because queued work may
- * still use it. */
+ * A plain chunk is one allocation, at an address of the driver's choosing. A virtual chunk is a handle, which is mapped
+ * at its home address and at any number of aliases.
+ *
+ * The records say what should be so. When the driver refuses to follow, the calls are owed: cp_backing_flush
+ * makes those that take something away, and cp_backing_repair those that put a mapping back. */
 #pragma once
 #include "../platform/driver.h"
-#include "span.h"
+#include "../platform/tree.h"
+#include "api.h"
+
+enum { CP_ON_DEVICE = -1 };
+
+typedef struct cp_mapping {
+    uint64_t address;
+    struct cp_chunk *chunk;
+    enum { CP_NOT_MAPPED, CP_NO_ACCESS, CP_USABLE } state;
+    struct cp_mapping *next; /* of the same chunk, or among the discarded */
+    /* For an alias; see lanes.h. */
+    struct cp_lane *lane;
+    struct cp_mapping *previous_in_lane, *next_in_lane;
+    uint64_t serial;
+} cp_mapping;
 
 typedef struct cp_chunk {
-    cp_span extent;  /* its address and size, and its place in the tree */
-    uint64_t handle; /* 0 if the chunk cannot move */
-    uint64_t base;   /* of a plain chunk: what the driver returned, before alignment; 0 if virtual */
-    bool on_host;
-    struct cp_chunk *next; /* these two are the caller's, while it prepares a swap */
-    cp_span *span;
+    cp_node by_address;
+    uint64_t address, size; /* the address is its home, or 0 if it has none yet */
+    uint64_t handle;        /* of a virtual chunk */
+    uint64_t base;          /* of a plain chunk: what the driver returned, before alignment */
+    int node;               /* the NUMA node that it is on, or CP_ON_DEVICE */
+    cp_mapping *mappings;
+    struct cp_chunk *next; /* among the discarded, or in a list of the caller's */
 } cp_chunk;
 
-/* A mapping to undo, a handle to release, or both. */
-typedef struct cp_deferred {
-    uint64_t address, size, handle; /* the address is 0 if nothing is mapped */
-    bool owns_handle, on_host;
-    cp_span *stale; /* the caller's record of the addresses */
-    struct cp_deferred *next;
-} cp_deferred;
-
-/* held + host_held == the sizes of all chunks + the sizes of the deferred entries that own a handle */
+/* held + host_held == the sizes of the chunks that have been made and not yet released */
 typedef struct {
     cp_backend kind; /* never CP_AUTO */
-    int device, host_node;
+    int device;
     bool may_fall_back, proven;
-    bool lost; /* the context was reset, which took the plain chunks and left the virtual ones */
-    uint64_t page, total, held, host_held, reserved;
+    bool lost;         /* the context was reset, which took the plain chunks and left the virtual ones */
+    bool needs_repair; /* some chunk has a mapping that is not usable */
+    uint64_t page, total, held, host_held, peak_held;
     uint64_t mappings, nanoseconds; /* the calls that mapped or allocated, and the time in all memory calls */
+    uint64_t typical_microseconds;  /* what those calls usually cost, which is the same on every run */
     uint64_t peers, refused_peers;  /* the devices that get access to each mapping, and those that were refused it */
     cu_properties properties;
-    cp_span *chunks; /* a tree, by address */
-    size_t chunk_count;
-    cp_deferred *deferred_unmaps, *last_deferred, *spare; /* the oldest first */
-    size_t deferred_count;
+    cp_node *chunks; /* those that have a home */
+    cp_mapping *discarded_mappings;
+    cp_chunk *discarded_chunks;
 } cp_backing;
 
+/* Microseconds for a virtual chunk of any size, as others have measured on ordinary GPUs. */
+enum { CP_CREATE_COST = 70, CP_MAP_COST = 67, CP_UNMAP_COST = 38, CP_RELEASE_COST = 30 };
+
 static inline bool cp_is_host(cp_backend kind) { return kind == CP_PINNED || kind == CP_PAGEABLE; }
+static inline bool cp_is_on_host(const cp_chunk *chunk) { return chunk->node != CP_ON_DEVICE; }
+static inline uint64_t cp_chunk_end(const cp_chunk *chunk) { return chunk->address + chunk->size; }
+
+/* The first chunk whose home starts at or after `address`, or NULL. */
+static inline cp_chunk *cp_chunk_from(const cp_backing *backing, uint64_t address) {
+    return CP_RECORD(cp_tree_from(backing->chunks, address, 0), cp_chunk, by_address);
+}
+/* The chunk whose home contains `address`, or NULL. */
+static inline cp_chunk *cp_chunk_at(const cp_backing *backing, uint64_t address) {
+    cp_chunk *chunk = CP_RECORD(cp_tree_before(backing->chunks, address + 1, 0), cp_chunk, by_address);
+    return chunk && address < cp_chunk_end(chunk) ? chunk : NULL;
+}
+#define CP_FOR_EACH_CHUNK(chunk, backing)                                                                              \
+    for (cp_chunk *chunk = cp_chunk_from(backing, 0); chunk; chunk = cp_chunk_from(backing, cp_chunk_end(chunk)))
 
 cp_status cp_backing_open(cp_backing *backing, cp_backend kind, int device);
 void cp_backing_destroy(cp_backing *backing);
 /* After a virtual memory call failed: whether another way is left to try. Only until the first mapping works. */
 bool cp_backing_fall_back(cp_backing *backing);
+
+/* The rest need the device's context. */
+
 /* The device's free bytes; UINT64_MAX if that is unknown, or no bound on this backing. */
 uint64_t cp_backing_device_free(cp_backing *backing);
-
-/* The first chunk that starts at or after `address`, or NULL. */
-static inline cp_chunk *cp_chunk_from(const cp_backing *backing, uint64_t address) {
-    return (cp_chunk *)cp_tree_find(backing->chunks, CP_BY_ADDRESS, 0, address, false);
-}
-/* The chunk that contains `address`, or NULL. */
-static inline cp_chunk *cp_chunk_at(const cp_backing *backing, uint64_t address) {
-    cp_span *extent = cp_tree_find(backing->chunks, CP_BY_ADDRESS, 0, address + 1, true);
-    return extent && address < cp_end(extent) ? (cp_chunk *)extent : NULL;
-}
-#define CP_FOR_EACH_CHUNK(chunk, backing)                                                                              \
-    for (cp_chunk *chunk = cp_chunk_from(backing, 0); chunk; chunk = cp_chunk_from(backing, cp_end(&chunk->extent)))
-
-cp_status cp_backing_allocate(cp_backing *backing, uint64_t size, uint64_t *address);
 
 /* Reserves `wish` bytes of addresses, or fewer if the system is short of them, but at least `least`. */
 cp_status cp_backing_reserve(cp_backing *backing, uint64_t least, uint64_t wish, uint64_t *address, uint64_t *size);
 cp_status cp_backing_unreserve(cp_backing *backing, uint64_t address, uint64_t size);
 
-/* These two leave at most one deferred entry each, which is then `last_deferred`. If it has an address, the caller
- * must set its `stale`. That is the chunk's old place after a move, and the new place after some failures. */
-cp_status cp_backing_create(cp_backing *backing, uint64_t address, uint64_t size, bool on_host);
-cp_status cp_backing_move(cp_backing *backing, cp_chunk *chunk, uint64_t address);
+/* Makes a plain chunk. */
+cp_status cp_backing_allocate(cp_backing *backing, uint64_t size, cp_chunk **chunk);
+/* Makes a virtual chunk with no home. */
+cp_status cp_backing_create(cp_backing *backing, uint64_t size, int node, cp_chunk **chunk);
+void cp_backing_set_home(cp_backing *backing, cp_chunk *chunk, uint64_t address);
 
-/* The rest may only follow a wait for the GPU. */
+/* Adds a usable mapping. */
+cp_status cp_backing_map(cp_backing *backing, cp_chunk *chunk, uint64_t address, cp_mapping **mapping);
+/* Adds only the record, which is the caller's to supply, and owes the calls. */
+void cp_backing_owe(cp_backing *backing, cp_chunk *chunk, uint64_t address, cp_mapping *mapping);
+/* Undoes the chunk's mappings and keeps their records, so that they are owed. */
+cp_status cp_backing_unmap(cp_backing *backing, cp_chunk *chunk);
+cp_status cp_backing_repair(cp_backing *backing);
 
-/* Puts the listed chunks in place of `old`, each `offset` bytes from where it is now, and defers the release of `old`
- * and then the unmapping of each one's former place. After a failure, all is as it was. */
-cp_status cp_backing_swap(cp_backing *backing, cp_chunk *old, cp_chunk *pieces, uint64_t offset);
-cp_status cp_backing_release(cp_backing *backing, cp_chunk *chunk);
-/* Carries out the entry after `previous`, or the first if that is NULL, and gives its `stale`. */
-cp_status cp_backing_undo(cp_backing *backing, cp_deferred *previous, cp_span **stale);
+/* No queued work may use what is discarded. A chunk takes its mappings with it. */
+void cp_backing_discard_mapping(cp_backing *backing, cp_mapping *mapping);
+void cp_backing_discard(cp_backing *backing, cp_chunk *chunk);
+/* Until this has worked, the discarded addresses are still in use, so no new mapping is made. */
+cp_status cp_backing_flush(cp_backing *backing);

@@ -2,37 +2,38 @@
 
 #include <stdlib.h>
 
-enum { SMALL_SLAB = 16384, MANY_SPANS = 16384 };
+enum { SMALL_BATCH = 16384, MANY_RECORDS = 16384 };
 
 /* Records */
 
 void cp_heap_init(cp_heap *heap) {
-    *heap = (cp_heap){.ring = {.previous = &heap->ring, .next = &heap->ring, .state = CP_EDGE}};
+    *heap = (cp_heap){.ring = {.previous = &heap->ring, .next = &heap->ring, .is_edge = true}};
 }
 
 void cp_heap_destroy(cp_heap *heap) {
-    for (cp_span *slab = heap->slabs, *next; slab; slab = next) {
-        next = slab->next;
-        free(slab);
+    for (cp_span *batch = heap->batches, *next; batch; batch = next) {
+        next = batch->next;
+        free(batch);
     }
 }
 
 /* A heap with very many spans gets huge pages for them, or a hit would spend most of its time on TLB misses. */
-bool cp_heap_refill(cp_heap *heap, size_t records) {
+cp_status cp_heap_refill(cp_heap *heap, size_t records) {
     while (heap->spares < records) {
-        size_t count = (heap->records < MANY_SPANS ? SMALL_SLAB : CP_HUGE_PAGE) / sizeof(cp_span);
-        cp_span *slab = cp_new(count * sizeof *slab);
-        if (!slab) return false;
-        slab->next = heap->slabs; /* the first record chains the slabs */
-        heap->slabs = slab;
+        size_t count = (heap->records < MANY_RECORDS ? SMALL_BATCH : CP_PAGE) / sizeof(cp_span);
+        cp_span *batch = cp_new(count * sizeof *batch);
+        if (!batch) return CP_NO_HOST_MEMORY;
+        batch->next = heap->batches; /* the first record chains the batches */
+        heap->batches = batch;
         heap->records += count;
-        while (--count) cp_heap_drop_record(heap, &slab[count]);
+        while (--count) cp_heap_drop_record(heap, &batch[count]);
     }
-    return true;
+    return CP_OK;
 }
 
 void *cp_heap_new_record(cp_heap *heap) {
     cp_span *record = heap->spare;
+    CP_ASSERT(record);
     heap->spare = record->next;
     heap->spares--;
     return record;
@@ -57,7 +58,7 @@ static inline unsigned class_of(uint64_t size) {
 static inline void enlist(cp_span *range) {
     struct cp_index *index = &range->list->zones[range->zone];
     unsigned bin = class_of(range->size);
-    cp_tree_insert(&index->classes[bin], CP_BY_SIZE, range);
+    cp_tree_insert(&index->classes[bin], &range->by_size, range->size, range->address);
     index->rows |= 1u << bin / CP_COLUMNS;
     index->columns[bin / CP_COLUMNS] |= 1u << bin % CP_COLUMNS;
     range->list->bytes += range->size;
@@ -66,20 +67,20 @@ static inline void enlist(cp_span *range) {
 static inline void delist(cp_span *range) {
     struct cp_index *index = &range->list->zones[range->zone];
     unsigned bin = class_of(range->size), row = bin / CP_COLUMNS;
-    cp_tree_remove(&index->classes[bin], CP_BY_SIZE, range);
+    cp_tree_remove(&index->classes[bin], &range->by_size);
     range->list->bytes -= range->size;
     if (index->classes[bin]) return;
     index->columns[row] &= ~(1u << bin % CP_COLUMNS);
     if (!index->columns[row]) index->rows &= ~(1u << row);
 }
 
-cp_span *cp_list_find(const cp_free_list *list, int zone, uint64_t size, uint64_t address) {
+cp_span *cp_list_find(const cp_free_list *list, cp_zone zone, uint64_t size, uint64_t address) {
     const struct cp_index *index = &list->zones[zone];
     unsigned bin = class_of(size), row = bin / CP_COLUMNS;
     if (!(index->rows >> row)) return NULL;
     if (index->columns[row] >> bin % CP_COLUMNS & 1) {
-        cp_span *best = cp_tree_find(index->classes[bin], CP_BY_SIZE, size, address, false);
-        if (best) return best;
+        cp_node *best = cp_tree_from(index->classes[bin], size, address);
+        if (best) return CP_RECORD(best, cp_span, by_size);
     }
     uint32_t columns = index->columns[row] & (~1u << bin % CP_COLUMNS);
     if (!columns) {
@@ -88,26 +89,55 @@ cp_span *cp_list_find(const cp_free_list *list, int zone, uint64_t size, uint64_
         row = (unsigned)__builtin_ctz(rows);
         columns = index->columns[row];
     }
-    cp_span *best = index->classes[row * CP_COLUMNS + (unsigned)__builtin_ctz(columns)];
+    cp_node *best = index->classes[row * CP_COLUMNS + (unsigned)__builtin_ctz(columns)];
     while (best->left) best = best->left;
-    return best;
+    return CP_RECORD(best, cp_span, by_size);
 }
 
-cp_span *cp_list_find_before(const cp_free_list *list, int zone, uint64_t size, uint64_t address) {
+cp_span *cp_list_descend(const cp_free_list *list, cp_zone zone, const cp_span *range) {
     const struct cp_index *index = &list->zones[zone];
+    uint64_t size = range ? range->size : UINT64_MAX, address = range ? range->address : 0;
     for (int bin = (int)class_of(size); bin >= 0 && index->rows; bin--) {
         if (!index->columns[bin / CP_COLUMNS]) bin -= bin % CP_COLUMNS; /* skips an empty row */
-        cp_span *best = cp_tree_find(index->classes[bin], CP_BY_SIZE, size, address, true);
-        if (best) return best;
+        cp_node *best = cp_tree_before(index->classes[bin], size, address);
+        if (best) return CP_RECORD(best, cp_span, by_size);
     }
     return NULL;
 }
 
+/* The ranges at borders. No two overlap, so one that changes keeps its place in the tree. */
+
+static inline void set_in_borders(cp_heap *heap, cp_span *range, bool belongs) {
+    if (belongs && !range->in_borders) cp_tree_insert(&heap->borders, &range->by_address, range->address, 0);
+    if (!belongs && range->in_borders) cp_tree_remove(&heap->borders, &range->by_address);
+    range->by_address.key = range->address;
+    range->in_borders = belongs;
+}
+
+cp_span *cp_heap_range_at(const cp_heap *heap, uint64_t address) {
+    cp_span *range = CP_RECORD(cp_tree_before(heap->borders, address + 1, 0), cp_span, by_address);
+    return range && address < cp_end(range) ? range : NULL;
+}
+
+cp_span *cp_heap_range_from(const cp_heap *heap, uint64_t address) {
+    cp_span *range = cp_heap_range_at(heap, address);
+    return range ? range : CP_RECORD(cp_tree_from(heap->borders, address, 0), cp_span, by_address);
+}
+
 /* The ring */
 
-static inline cp_span *insert_after(cp_heap *heap, cp_span *previous, cp_span fields) {
+/* A taken span, in the zones of `model`. */
+static inline cp_span *insert_after(cp_heap *heap, cp_span *previous, const cp_span *model, uint64_t address,
+                                    uint64_t size) {
     cp_span *span = cp_heap_new_record(heap);
-    *span = fields;
+    span->address = address;
+    span->size = size;
+    span->list = NULL;
+    span->block = NULL;
+    span->next_piece = NULL;
+    span->zone = model->zone;
+    span->segment_zone = model->segment_zone;
+    span->is_edge = span->in_borders = false;
     span->previous = previous;
     span->next = previous->next;
     previous->next = span->next->previous = span;
@@ -120,78 +150,101 @@ static inline void unlink_span(cp_heap *heap, cp_span *span) {
     cp_heap_drop_record(heap, span);
 }
 
-/* Cuts `span` down to `size`, and returns the rest. */
-static inline cp_span *split(cp_heap *heap, cp_span *span, uint64_t size) {
-    cp_span *rest = insert_after(heap, span, *span);
-    rest->address += size;
-    rest->size -= size;
-    rest->seam = false;
-    span->size = size;
-    return rest;
+static inline void make_free(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t freed_at) {
+    span->list = list;
+    span->freed_at = freed_at;
+    enlist(span);
+    set_in_borders(heap, span, cp_is_at_border(span));
 }
 
-cp_span *cp_heap_add(cp_heap *heap, uint64_t address, uint64_t size, int zone, cp_free_list *list) {
-    cp_span fields = {.address = address, .size = size, .state = CP_EDGE, .zone = zone, .home_zone = zone};
-    cp_span *edge = insert_after(heap, heap->ring.previous, fields);
-    return cp_heap_put(heap, insert_after(heap, edge, fields), list, 0);
+static inline void make_taken(cp_heap *heap, cp_span *range) {
+    delist(range);
+    set_in_borders(heap, range, false);
+    range->list = NULL;
+    range->block = NULL;
+    range->next_piece = NULL;
+}
+
+static inline void resize(cp_heap *heap, cp_span *range, uint64_t address, uint64_t end) {
+    delist(range);
+    range->address = address;
+    range->size = end - address;
+    make_free(heap, range, range->list, range->freed_at);
+}
+
+cp_span *cp_heap_add(cp_heap *heap, uint64_t address, uint64_t size, cp_zone zone, cp_free_list *list) {
+    cp_span *edge = insert_after(heap, heap->ring.previous, &(cp_span){.zone = zone, .segment_zone = zone}, address, size);
+    edge->is_edge = true;
+    return cp_heap_put(heap, insert_after(heap, edge, edge, address, size), list, 0);
 }
 
 void cp_heap_remove(cp_heap *heap, cp_span *span) {
+    CP_ASSERT(cp_is_taken(span) && cp_is_whole_segment(span));
     unlink_span(heap, span->previous);
     unlink_span(heap, span);
 }
 
-cp_span *cp_heap_take(cp_heap *heap, cp_span *span, uint64_t address, uint64_t size) {
-    while (cp_end(span) <= address) span = span->next;
-    delist(span);
-    if (span->address < address) {
-        span = split(heap, span, address - span->address);
-        enlist(span->previous);
+cp_span *cp_heap_take(cp_heap *heap, cp_span *range, uint64_t address, uint64_t size) {
+    CP_ASSERT(range->list && range->address <= address && address < cp_end(range));
+    if (range->address < address) {
+        cp_span *front = range;
+        range = insert_after(heap, front, front, address, cp_end(front) - address);
+        resize(heap, front, front->address, address);
+        make_free(heap, range, front->list, front->freed_at);
     }
-    if (span->size > size) enlist(split(heap, span, size));
-    while (span->size < size) {
-        cp_span *next = span->next;
-        delist(next);
-        if (span->size + next->size > size) enlist(split(heap, next, size - span->size));
-        span->size += next->size;
-        span->freed_at = CP_MAX((uint64_t)span->freed_at, (uint64_t)next->freed_at);
-        unlink_span(heap, next);
+    uint64_t end = address + size;
+    cp_span *span = insert_after(heap, range->previous, range, address, size);
+    while (cp_end(range) <= end) {
+        bool last = cp_end(range) == end;
+        make_taken(heap, range);
+        unlink_span(heap, range);
+        if (last) return span;
+        range = span->next;
+        CP_ASSERT(range->list);
     }
-    span->state = CP_LIVE;
-    span->owner = NULL;
-    span->uses = NULL;
+    resize(heap, range, end, cp_end(range));
     return span;
 }
 
-static inline void absorb(cp_heap *heap, cp_span *span, cp_span *neighbour) {
-    delist(neighbour);
-    if (neighbour->address < span->address) {
-        span->address = neighbour->address;
-        span->seam = neighbour->seam;
-    }
-    span->size += neighbour->size;
-    if (neighbour->freed_at > span->freed_at) span->freed_at = neighbour->freed_at;
-    unlink_span(heap, neighbour);
+cp_span *cp_heap_split(cp_heap *heap, cp_span *span, uint64_t address) {
+    cp_span *rest = insert_after(heap, span, span, address, cp_end(span) - address);
+    span->size -= rest->size;
+    rest->block = span->block;
+    rest->next_piece = span->next_piece;
+    span->next_piece = rest;
+    return rest;
 }
 
 cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t freed_at) {
-    span->list = list;
-    span->freed_at = freed_at;
-    span->state = CP_FREE;
-    span->straddles = span->any_stream = span->forever = span->watched = false;
-    if (cp_may_merge(span->previous, span)) absorb(heap, span, span->previous);
-    if (cp_may_merge(span, span->next)) absorb(heap, span, span->next);
-    enlist(span);
-    return span;
+    CP_ASSERT(cp_is_taken(span));
+    cp_span *before = span->previous, *after = span->next;
+    bool joins_before = before->list == list && before->zone == span->zone;
+    bool joins_after = after->list == list && after->zone == span->zone;
+    if (!joins_before && !joins_after) {
+        make_free(heap, span, list, freed_at);
+        return span;
+    }
+    uint64_t start = joins_before ? before->address : span->address, end = cp_end(joins_after ? after : span);
+    cp_span *range = joins_after ? after : before;
+    if (joins_before && joins_after) {
+        freed_at = CP_MAX(freed_at, before->freed_at);
+        make_taken(heap, before);
+        unlink_span(heap, before);
+    }
+    unlink_span(heap, span);
+    range->freed_at = CP_MAX(range->freed_at, freed_at);
+    resize(heap, range, start, end);
+    return range;
 }
 
-void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to, bool keep_ticks) {
-    for (int zone = 0; zone < CP_ZONES; zone++) {
+void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to) {
+    for (cp_zone zone = 0; zone < CP_ZONES && from != to; zone++) {
         for (cp_span *range = cp_list_find(from, zone, 0, 0), *next; range; range = next) {
-            next = cp_list_after(range);
-            if (range->freed_at > until) continue;
-            delist(range);
-            cp_heap_put(heap, range, to, keep_ticks ? range->freed_at : 0);
+            next = cp_list_find(from, zone, range->size, range->address + 1);
+            uint64_t freed_at = range->freed_at;
+            if (freed_at > until) continue;
+            make_taken(heap, range);
+            cp_heap_put(heap, range, to, freed_at);
         }
     }
 }

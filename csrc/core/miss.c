@@ -1,188 +1,291 @@
 #include "miss.h"
 
-#include "host_chunks.h"
-#include "placement.h"
 #include "trim.h"
 
-enum { UNMAPS_PER_MISS = 4, ROUNDS = 3 };
+enum {
+    /* While one thread waits for the GPU, others can take the memory that it waits for, or free more. */
+    ROUNDS = 3,
+    /* A fresh fence on an idle GPU may take a moment to complete. */
+    QUERIES = 200,
+};
+/* The pinned memory that may wait for a busy stream before the host waits too. */
+#define LEAST_PENDING_ON_HOST (256 * CP_MIB)
 
-typedef struct {
-    cp_pool *pool;
-    cp_request request;
-    const cp_caller *caller;
-    cp_span *block;
-    bool take_turns; /* see cp_owners_take_turns */
-} miss;
-
-static bool try_cache(miss *job) {
-    job->block = cp_place_cached(&job->pool->space, job->request);
-    return job->block != NULL;
+cp_request cp_request_for(cp_pool *pool, const cp_block *block) {
+    cp_order *order = &pool->order;
+    cp_owner *owner = block->owner, *graph = order->on_host ? NULL : block->capture;
+    cp_free_list *idle = &cp_space_of(pool)->idle;
+    cp_request request = {.size = block->size, .lists = {idle}, .fresh = cp_order_fresh_list(order, graph ? graph : owner)};
+    if (order->on_host || !owner->stream) return request;
+    request.lists[0] = graph ? &graph->list : &owner->list;
+    request.plain = owner->stream->foreign; /* so that cuMemFree will wait for that context */
+    request.lists[1] = request.plain ? NULL : idle;
+    if (request.plain) request.fresh = request.lists[0];
+    /* A graph can be launched on any stream, so it takes its own stream's memory only once that has finished. */
+    if (graph && !request.plain && (owner->last_free <= order->done || graph->unordered)) request.lists[2] = &owner->list;
+    return request;
 }
 
-static cp_status place(miss *job, cp_effort effort) {
-    return try_cache(job) ? CP_OK : cp_place_new(&job->pool->space, job->request, effort, &job->block);
+static cp_status try_cache(cp_pool *pool, cp_block *block) {
+    cp_pool_finish_frees(pool);
+    cp_request request = cp_request_for(pool, block);
+    return cp_place_cached(&pool->placer, &request, block);
 }
 
-/* Memory that waits for the GPU */
+/* Memory that waits for the GPU. These give CP_NOT_CACHED if they have not placed the block. */
 
-static uint64_t waiting_bytes(const miss *job) { return cp_order_waiting_bytes(&job->pool->order, job->request.owner); }
+static bool is_capturing(const cp_pool *pool, const cp_block *block) { return block->capture && !pool->order.on_host; }
 
-/* The stream that can be made to wait on the GPU, so that the host need not. */
-static cp_owner *stream_of(const miss *job) { return job->caller->capturing ? NULL : job->request.owner; }
-
-static bool too_much_waits(const miss *job) {
-    const cp_pool *pool = job->pool;
-    uint64_t waiting = waiting_bytes(job);
-    if (cp_policy_too_much_waits(&pool->policy, waiting, job->take_turns)) return true;
-    /* A library that names no stream reuses nothing without waiting, and its own allocator waits at every free. */
-    bool any_stream = pool->device >= 0 && (pool->order.any_stream_bytes || !job->request.owner);
-    return any_stream && waiting >= pool->backing.page &&
-           !cp_policy_may_grow(&pool->policy, pool->backing.held + job->request.size);
-}
-
-static bool too_much_is_pending(const miss *job) {
-    const cp_owner *stream = job->request.owner;
-    return cp_policy_too_much_is_pending(stream->pending_bytes, stream->live_bytes + job->request.size,
-                                         stream->peak_bytes);
-}
-
-/* Takes waiting memory, the oldest first, until the block fits or little enough is left. */
-static void bound_waiting_memory(miss *job) {
-    cp_order *order = &job->pool->order;
-    cp_owner *stream = stream_of(job);
-    job->take_turns = stream && order->timeline.count && cp_owners_take_turns(&order->owners, stream);
-    for (int i = 0; stream && i < order->timeline.count; i++) {
-        bool everything = too_much_waits(job);
-        if (!everything && !too_much_is_pending(job)) return;
-        if (cp_order_follow(order, stream, &order->timeline.fences[i], !everything) || try_cache(job)) return;
+static cp_status take_finished(cp_pool *pool, cp_block *block) {
+    cp_order *order = &pool->order;
+    cp_owner *owner = block->owner;
+    bool gained = cp_order_collect_graphs(order);
+    if (is_capturing(pool, block)) {
+        cp_order_poll_fence(order);
+        if (block->capture->graph->group) cp_order_settle_group(order, block->capture);
+        return try_cache(pool, block);
     }
-    while (!stream && too_much_waits(job) && cp_pool_wait_for_fence(job->pool, job->caller))
-        if (try_cache(job)) return;
-    job->take_turns = false; /* which is no reason to make the host wait */
-    /* No fence covers the rest, as on a driver before CUDA 12.5. */
-    if (too_much_waits(job) && cp_pool_wait(job->pool, job->caller, NULL) == CP_OK) try_cache(job);
-}
-
-/* CUDA waits for the GPU when pinned memory is released. So idle memory over the cache limit stays while the caller's
- * stream is busy, up to a few requests' worth, and while a capture can be seen. */
-static bool should_release_host_memory(const miss *job) {
-    const cp_pool *pool = job->pool;
-    uint64_t excess = cp_excess(pool->order.idle.bytes, pool->space.cache_limit);
-    if (!excess || pool->backing.kind != CP_PINNED) return excess && pool->device < 0;
-    if (cp_check_no_capture() || cp_owners_check_no_capture(&pool->order.owners, false)) return false;
-    const cp_owner *stream = job->caller->stream;
-    return !stream || excess > 4 * job->request.size || cp_cu.StreamQuery(stream->handle) == 0;
-}
-
-/* Upkeep that is left for a miss. If it fails, the miss goes on without it. */
-static void tidy(miss *job) {
-    cp_pool *pool = job->pool;
-    cp_space *space = &pool->space;
-    if (cp_policy_too_many_unmaps_wait(pool->backing.deferred_count - space->safe_unmaps, pool->backing.chunk_count))
-        cp_pool_wait(pool, job->caller, job->request.owner);
-    if (!cp_captures_hold() && !job->caller->capturing) {
-        cp_space_unmap_deferred(space, UNMAPS_PER_MISS);
-        if (should_release_host_memory(job))
-            cp_space_release(space, pool->backing.held - (pool->order.idle.bytes - space->cache_limit), false);
+    if (order->on_host) {
+        CP_FOR_EACH_OWNER (each, &order->owners) gained |= cp_order_poll(order, each, owner->stream);
+    } else if (owner->stream) {
+        gained |= cp_order_inherit(order, owner);
+        gained |= cp_order_poll(order, owner, owner->stream);
     }
-    cp_captures_let_go();
+    return gained ? try_cache(pool, block) : CP_NOT_CACHED;
+}
+
+static cp_status wait_on_host(cp_pool *pool, cp_owner *owner) {
+    cp_block *oldest = owner->first_pending;
+    bool can_wait = cp_uses_poll(oldest, owner->stream) && oldest->uses;
+    if (!can_wait) return cp_order_follow(&pool->order, owner); /* which then makes no stream wait */
+    return cp_pool_wait_for_marker(pool, oldest->uses->marker);
+}
+
+/* Takes the stream's own pending blocks, the oldest first, until the block fits or only `allowed` bytes are left. */
+static cp_status take_pending(cp_pool *pool, cp_block *block, uint64_t allowed) {
+    cp_owner *owner = block->owner;
+    cp_status status = CP_NOT_CACHED;
+    while (status == CP_NOT_CACHED && owner->pending_bytes > allowed && !is_capturing(pool, block)) {
+        if (pool->order.on_host ? wait_on_host(pool, owner) : cp_order_follow(&pool->order, owner)) break;
+        status = try_cache(pool, block);
+    }
+    return status;
+}
+
+/* A second generation of blocks lets one batch be filled while another stream reads the last. */
+static uint64_t pending_allowance(const cp_pool *pool, const cp_owner *owner) {
+    return CP_MAX(owner->peak_bytes, pool->order.on_host ? LEAST_PENDING_ON_HOST : 0);
+}
+
+/* Polls the fence, after recording one if there is none for the latest frees. True if `done` has advanced. */
+static bool advance_by_fence(cp_order *order) {
+    uint64_t done = order->done;
+    cp_order_poll_fence(order);
+    if (order->done == done && !order->fence.devices && order->tick > done && !cp_order_record_fence(order))
+        cp_order_poll_fence(order);
+    return order->done > done;
+}
+
+static cp_status take_from_others(cp_pool *pool, cp_block *block) {
+    cp_order *order = &pool->order;
+    cp_space *space = cp_space_of(pool);
+    cp_owner *owner = block->owner;
+    const cp_policy *policy = &pool->placer.policy;
+    /* The first two tests spare most misses the walk over all owners. */
+    uint64_t at_most = cp_pool_spare_bytes(pool) - space->idle.bytes - owner->list.bytes - owner->pending_bytes;
+    if (!cp_policy_much_is_idle(policy, at_most)) return CP_NOT_CACHED;
+    cp_order_poll_fence(order);
+    if (order->fence.devices && order->done == order->handed_over) return CP_NOT_CACHED;
+    uint64_t horizon = cp_graph_horizon();
+    cp_status status = CP_NOT_CACHED;
+    while (status == CP_NOT_CACHED && cp_policy_much_is_idle(policy, cp_order_waiting_bytes(order, owner, horizon))) {
+        if (order->done == order->handed_over && !advance_by_fence(order)) break;
+        cp_order_hand_over(order, owner, horizon, &space->idle);
+        status = try_cache(pool, block);
+    }
+    return status;
+}
+
+/* A library that names no stream, such as Numba, reuses nothing without a wait. Its own allocator waits too. */
+static cp_status take_after_any_stream(cp_pool *pool, cp_block *block) {
+    cp_order *order = &pool->order;
+    cp_placer *placer = &pool->placer;
+    bool names_none = block->owner == order->any_stream;
+    uint64_t gain = names_none ? cp_pool_spare_bytes(pool) - placer->space.idle.bytes : order->any_stream->list.bytes;
+    if (order->on_host || gain < placer->space.backing.page) return CP_NOT_CACHED;
+    if (cp_policy_may_grow(&placer->policy, &placer->space, placer->live + block->size, block->size)) return CP_NOT_CACHED;
+    if (cp_pool_wait(pool)) return CP_NOT_CACHED;
+    cp_order_hand_over(order, NULL, cp_graph_horizon(), &placer->space.idle);
+    return try_cache(pool, block);
+}
+
+/* New memory */
+
+static bool all_devices_are_idle(cp_order *order) {
+    if (cp_order_record_fence(order)) return false;
+    for (int query = 0; query < QUERIES && order->fence.devices; query++) cp_order_poll_fence(order);
+    return !order->fence.devices;
+}
+
+/* CUDA waits for the GPU when pinned memory is released, so that is done only while no GPU has work. Until then, new
+ * chunks are made larger than asked, so that a size that keeps rising does not leave a chunk behind each time. */
+static void enforce_host_cache_limit(cp_pool *pool, cp_request *request) {
+    cp_space *space = cp_space_of(pool);
+    uint64_t cache_limit = pool->placer.policy.cache_limit, excess = cp_excess(space->idle.bytes, cache_limit);
+    if (!excess || !cp_pool_has_free_chunk(pool)) return;
+    if (space->backing.kind == CP_PAGEABLE || all_devices_are_idle(&pool->order))
+        cp_pool_release(pool, space->backing.held - excess, UINT64_MAX, pool->order.any_stream);
+    else
+        request->least_chunk = request->size + CP_MIN(request->size, cache_limit) / 2;
+}
+
+static void make_room_for_a_lane(cp_pool *pool) {
+    cp_space *space = cp_space_of(pool);
+    if (!cp_policy_lanes_are_full(space) || cp_open_captures) return;
+    advance_by_fence(&pool->order);
+    cp_lanes_evict(&space->lanes, pool->order.done, cp_graph_horizon(), true);
+    cp_lanes_sweep(&space->lanes);
+}
+
+static cp_status place_new(cp_pool *pool, cp_block *block, bool plain) {
+    cp_request request = cp_request_for(pool, block);
+    CP_ENTER(request.plain ? -1 : cp_pool_working_device(pool));
+    request.plain |= plain;
+    if (pool->order.on_host) enforce_host_cache_limit(pool, &request);
+    make_room_for_a_lane(pool);
+    return cp_place_new(&pool->placer, &request, block);
+}
+
+static cp_status place(cp_pool *pool, cp_block *block) {
+    cp_status status = try_cache(pool, block);
+    return status == CP_NOT_CACHED ? place_new(pool, block, false) : status;
 }
 
 /* When the device or the limit has refused */
 
-static cp_status place_after_releasing(miss *job) {
-    cp_pool *pool = job->pool;
-    CP_TRY(cp_pool_release(pool, cp_excess(pool->backing.held, job->request.size), true));
-    cp_status status = place(job, CP_TIGHT);
-    if (status != CP_NO_MEMORY) return status;
-    CP_TRY(cp_pool_release(pool, 0, true));
-    return place(job, CP_TIGHT);
+/* The streams that a living graph may know of give up their memory last. */
+static cp_status place_with_all_streams_memory(cp_pool *pool, cp_block *block) {
+    cp_order *order = &pool->order;
+    cp_free_list *fresh = cp_request_for(pool, block).fresh;
+    cp_free_list *list = block->owner->stream && block->owner->stream->foreign ? &cp_space_of(pool)->idle : fresh;
+    cp_heap_transfer(&cp_space_of(pool)->heap, &cp_space_of(pool)->idle, UINT64_MAX, list);
+    uint64_t horizon = cp_graph_horizon();
+    cp_order_hand_over(order, NULL, horizon, list);
+    cp_status status = place(pool, block);
+    if (status != CP_NO_MEMORY || !horizon) return status;
+    cp_order_hand_over(order, NULL, 0, list);
+    return place(pool, block);
 }
 
-static cp_status place_after_waiting(miss *job) {
-    cp_pool *pool = job->pool;
+/* A capture allows no wait for the device, only for the fence from before it. */
+static cp_status place_during_capture(cp_pool *pool, cp_block *block) {
+    CP_TRY(cp_pool_wait_for_fence(pool));
+    cp_status status = place_with_all_streams_memory(pool, block);
+    if (status == CP_NO_MEMORY && is_capturing(pool, block) && block->owner->list.bytes) {
+        block->capture->unordered = true; /* as on CuPy's pool */
+        status = place(pool, block);
+    }
+    if (status != CP_NO_MEMORY || cp_backing_of(pool)->kind == CP_VMM) return status;
+    CP_TRY(cp_pool_release(pool, 0, UINT64_MAX, NULL)); /* a plain chunk's release waits by itself, as on CuPy's pool */
+    return place(pool, block);
+}
+
+/* Chunks of the wrong sizes, or the driver's limit on mappings or addresses, may be all that is in the way. */
+static cp_status place_after_releasing(cp_pool *pool, cp_block *block) {
+    cp_space *space = cp_space_of(pool);
+    cp_lanes_evict(&space->lanes, pool->order.done, cp_graph_horizon(), false);
+    CP_TRY(cp_pool_release(pool, 0, pool->order.done, NULL));
+    cp_status status = place(pool, block);
+    if (status != CP_NO_MEMORY) return status;
+    CP_TRY(cp_pool_release(pool, 0, pool->order.done, NULL)); /* what it got is of more use to others */
+    /* A plain chunk needs no mapping and no addresses, and can use a limit's last bytes. */
+    return space->backing.kind == CP_VMM ? place_new(pool, block, true) : status;
+}
+
+static cp_status place_after_waiting(cp_pool *pool, cp_block *block) {
     cp_status status = CP_NO_MEMORY;
     for (int round = 0; round < ROUNDS && status == CP_NO_MEMORY; round++) {
         uint64_t tick = pool->order.tick;
-        status = cp_pool_wait(pool, job->caller, NULL);
-        if (status == CP_CAPTURING) { /* only fences may be waited for, and nothing may be unmapped */
-            while (cp_pool_wait_for_fence(pool, job->caller)) continue;
-            return place(job, CP_TIGHT);
+        cp_captures_hold();
+        status = cp_pool_spare_bytes(pool) ? cp_pool_wait(pool) : CP_OK;
+        if (status == CP_CAPTURING) {
+            status = place_during_capture(pool, block);
+        } else if (!status) {
+            status = place_with_all_streams_memory(pool, block);
+            if (status == CP_NO_MEMORY) status = place_after_releasing(pool, block);
         }
-        if (status || try_cache(job)) return status;
-        status = place_after_releasing(job);
-        if (status == CP_NO_MEMORY) CP_TRY(cp_pool_release(pool, 0, true)); /* what it got is of more use to others */
-        if (tick == pool->order.tick) break;                                /* nothing was freed during the wait */
+        cp_captures_let_go();
+        if (tick == pool->order.tick) break;
     }
     return status;
 }
 
-static cp_status overflow(miss *job, cp_attempt attempt) {
-    cp_pool *pool = job->pool;
-    CP_TRY(cp_space_test_host_chunks(&pool->space));
-    cp_status status = place(job, CP_OVERFLOW);
-    /* Idle host chunks that do not suit the block may be using up the budget. */
-    for (int round = 0; round < 2 && status == CP_NO_MEMORY; round++) {
-        if (cp_pool_shrink(pool, job->caller, NULL, 0)) break;
-        if (round == 0) status = place(job, CP_OVERFLOW);
+static cp_status place_on_host(cp_pool *pool, cp_block *block, uint64_t budget) {
+    CP_ENTER(pool->device);
+    make_room_for_a_lane(pool);
+    if (cp_policy_lanes_are_full(cp_space_of(pool)) && cp_pool_wait(pool) == CP_OK) make_room_for_a_lane(pool);
+    cp_request request = cp_request_for(pool, block);
+    if (request.plain) return cp_fail(CP_UNSUPPORTED, "only a primary context can use host memory");
+    return cp_place_overflow(&pool->placer, request, budget, block);
+}
+
+/* A job that is known not to fit skips the waits and the garbage collection, or every block would cost them. They come
+ * again each time that its host memory has grown by a quarter. */
+static cp_status place_when_short(cp_pool *pool, cp_block *block, cp_attempt attempt) {
+    uint64_t overflow = pool->placer.policy.overflow;
+    cp_status status = take_pending(pool, block, 0);
+    if (status == CP_NOT_CACHED) status = place_new(pool, block, false);
+    bool known = pool->known_overflow && !cp_order_waiting_bytes(&pool->order, block->owner, 0);
+    if (status == CP_NO_MEMORY && known) status = place_on_host(pool, block, CP_MIN(pool->known_overflow, overflow));
+    if (status == CP_NO_MEMORY) status = place_after_waiting(pool, block);
+    if (status != CP_NO_MEMORY || !overflow || (attempt != CP_LAST_TRY && !pool->known_overflow)) return status;
+    status = place_on_host(pool, block, attempt == CP_LAST_TRY ? overflow : CP_MIN(pool->known_overflow, overflow));
+    if (status == CP_NO_MEMORY && attempt == CP_LAST_TRY) {
+        char reason[CP_MESSAGE_BYTES];
+        cp_save_error(reason);
+        cp_pool_shrink(pool, 0, NULL);
+        return cp_fail(status, "%s", reason);
     }
-    if (!status && attempt == CP_LAST_TRY) pool->known_overflow = pool->backing.host_held + pool->backing.host_held / 4;
+    uint64_t host_held = cp_backing_of(pool)->host_held;
+    if (!status && attempt == CP_LAST_TRY) pool->known_overflow = host_held + host_held / 4;
     return status;
 }
 
-static cp_status place_when_short(miss *job, cp_attempt attempt) {
-    cp_pool *pool = job->pool;
-    cp_timeline *timeline = &pool->order.timeline;
-    cp_owner *stream = stream_of(job);
-    if (stream && timeline->count && waiting_bytes(job) &&
-        cp_order_follow(&pool->order, stream, &timeline->fences[timeline->count - 1], false) == CP_OK) {
-        cp_status status = place(job, CP_ROOMY);
-        if (status != CP_NO_MEMORY) return status;
-    }
-    /* A job that is known not to fit skips the waits and the garbage collection, or every block would cost them. */
-    bool known = pool->backing.host_held && pool->backing.host_held <= pool->known_overflow;
-    bool must_wait = waiting_bytes(job) || pool->space.host_support != CP_HOST_WORKS; /* the test needs a free page */
-    cp_status status = known && !must_wait ? CP_NO_MEMORY : place_after_waiting(job);
-    bool overflows = pool->space.overflow && (known || attempt == CP_LAST_TRY);
-    return status == CP_NO_MEMORY && overflows ? overflow(job, attempt) : status;
-}
-
-static cp_status check_possible(const cp_pool *pool, uint64_t live) {
-    uint64_t on_device = cp_excess(live, CP_MAX(pool->backing.host_held, pool->space.overflow));
-    if (pool->space.limit && on_device > pool->space.limit) return cp_fail(CP_NO_MEMORY, "the pool's limit is too low");
-    if (pool->backing.kind != CP_MANAGED && on_device > pool->backing.total)
+static cp_status check_possible(cp_pool *pool, uint64_t size) {
+    const cp_space *space = cp_space_of(pool);
+    uint64_t overflow = pool->placer.policy.overflow;
+    uint64_t most = space->backing.kind == CP_MANAGED ? UINT64_MAX : space->backing.total;
+    if (space->limit) most = CP_MIN(most, space->limit);
+    if (cp_excess(size, overflow) > space->backing.total && space->backing.kind != CP_MANAGED)
+        return cp_fail(CP_TOO_LARGE, "the block is larger than the device");
+    if (cp_excess(pool->placer.live + size, CP_MAX(space->backing.host_held, overflow)) > most)
         return cp_fail(CP_NO_MEMORY, "the live blocks would not fit");
     return CP_OK;
 }
 
-static cp_status get_memory(miss *job, cp_attempt attempt) {
-    if (!job->caller->capturing) bound_waiting_memory(job);
-    if (job->block) return CP_OK;
-    tidy(job);
-    cp_status status = place(job, CP_ROOMY);
-    return status == CP_NO_MEMORY ? place_when_short(job, attempt) : status;
+static cp_status test_host_chunks(cp_pool *pool) {
+    CP_ENTER(pool->device);
+    return cp_host_chunks_test(&pool->placer.host, cp_space_of(pool), false);
 }
 
-cp_status cp_pool_miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_attempt attempt,
-                       cp_span **block) {
-    miss job = {.pool = pool, .request = request, .caller = caller};
-    if (!try_cache(&job)) {
-        cp_order_poll(&pool->order, caller, request.owner);
-        try_cache(&job);
-    }
-    if (!job.block && attempt == CP_CACHED_ONLY) return CP_NOT_CACHED;
-    pool->counters.misses++;
-    cp_status status = CP_OK;
-    if (!job.block) {
-        uint64_t live = pool->counters.live_bytes + request.size;
-        CP_TRY(check_possible(pool, live));
-        cp_scope scope;
-        status = cp_enter(&scope, cp_pool_working_device(pool));
-        cp_policy_note_miss(&pool->policy, live, cp_clock());
-        if (!status) status = get_memory(&job, attempt);
-        cp_policy_note_miss(&pool->policy, 0, cp_clock());
-        cp_leave(&scope);
-    }
-    *block = job.block;
+static cp_status get_memory(cp_pool *pool, cp_block *block, cp_attempt attempt) {
+    CP_TRY(check_possible(pool, block->size));
+    cp_status status = take_pending(pool, block, pending_allowance(pool, block->owner));
+    if (status == CP_NOT_CACHED) status = take_from_others(pool, block);
+    if (status == CP_NOT_CACHED) status = take_after_any_stream(pool, block);
+    if (status == CP_NOT_CACHED) status = place_new(pool, block, false);
+    /* The test needs room on the device, and a first mapping that has settled the backend. */
+    if (!status && pool->placer.policy.overflow && pool->placer.host.verdict == CP_HOST_UNTESTED) test_host_chunks(pool);
+    return status == CP_NO_MEMORY ? place_when_short(pool, block, attempt) : status;
+}
+
+cp_status cp_pool_miss(cp_pool *pool, cp_block *block, cp_attempt attempt) {
+    cp_status status = take_finished(pool, block);
+    if (status == CP_NOT_CACHED && attempt == CP_CACHED_ONLY) return status;
+    pool->misses++;
+    if (status != CP_NOT_CACHED) return status;
+    pool->in_driver++;
+    status = get_memory(pool, block, attempt);
+    pool->in_driver--;
     return status;
 }

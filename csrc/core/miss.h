@@ -1,4 +1,4 @@
-/* The steps taken when no free range fits a request. Each costs the program more than the one before. */
+/* The steps taken when no free memory fits a request. Each costs the program more than the one before. */
 #pragma once
 #include "state.h"
 
@@ -8,5 +8,7 @@ typedef enum {
     CP_LAST_TRY,    /* it may overflow to the host */
 } cp_attempt;
 
-/* It needs the pool's lock, and may let go of it to wait. */
-cp_status cp_pool_miss(cp_pool *pool, cp_request request, const cp_caller *caller, cp_attempt attempt, cp_span **block);
+/* What the block, whose size and owners are set, may be made of. */
+cp_request cp_request_for(cp_pool *pool, const cp_block *block);
+/* Places the block. It needs the pool's lock, and may let go of it to wait. */
+cp_status cp_pool_miss(cp_pool *pool, cp_block *block, cp_attempt attempt);

@@ -1,228 +1,211 @@
 #include "order.h"
 
-_Static_assert(sizeof(cp_use) <= sizeof(cp_span), "a use takes a span's record");
-
-/* A block that cannot be tied to its graph is lost for good, so each step towards that gets a second try. */
-#define FAILS_TWICE(call) ((call) && (call))
-
-static bool is_host(const cp_order *order) { return order->device < 0; }
-
-/* Owners */
-
-static cp_status add_owner(cp_order *order, cp_span *block, cp_owner *owner) {
-    if (!owner) return CP_OK;
-    CP_FOR_EACH_USE (use, block) {
-        if (use->owner == owner) return CP_OK;
-    }
-    order->devices |= cp_bit(owner->device);
-    if (!block->owner) {
-        cp_set_first_owner(block, owner);
-        return CP_OK;
-    }
-    if (!cp_heap_reserve(order->heap, 1)) return CP_NO_HOST_MEMORY;
-    cp_use *use = cp_heap_new_record(order->heap);
-    *use = (cp_use){owner, block->uses};
-    block->uses = use;
-    owner->references++;
-    return CP_OK;
+cp_status cp_order_init(cp_order *order, cp_space *space, bool on_host) {
+    order->space = space;
+    order->on_host = on_host;
+    CP_TRY(cp_owners_get_special(&order->owners, 0, &order->any_stream));
+    return cp_owners_get_special(&order->owners, 1, &order->untracked);
 }
 
-static void remove_owners(cp_order *order, cp_span *block) {
-    if (block->owner) block->owner->references--;
-    for (cp_use *use = block->uses, *next; use; use = next) {
-        next = use->next;
-        use->owner->references--;
-        cp_heap_drop_record(order->heap, use);
-    }
-}
-
-static cp_span *free_live_block(cp_order *order, cp_span *block, cp_free_list *list, uint64_t freed_at) {
-    if (block->owner) block->owner->live_bytes -= block->size;
-    remove_owners(order, block);
-    return cp_heap_put(order->heap, block, list, freed_at);
-}
-
-void cp_order_discard(cp_order *order, cp_span *block) { free_live_block(order, block, &order->idle, 0); }
-
-/* Captures */
-
-static bool is_in_capture(const cp_span *block, uint64_t id) {
-    CP_FOR_EACH_USE (use, block) {
-        if (cp_is_graph(use->owner) && use->owner->capture_id == id) return true;
-    }
-    return false;
-}
-
-static cp_status join_capture(cp_order *order, cp_span *block, const cp_capture *capture) {
-    cp_owner *graph;
-    if (capture->stream == CU_STREAM_PER_THREAD_HANDLE && capture->thread != cp_thread())
-        graph = cp_owners_per_thread_graph(&order->owners, capture->device, capture->thread);
-    else
-        CP_TRY(cp_owners_graph(&order->owners, capture->stream, capture->device, &graph));
-    return !graph || is_in_capture(block, graph->capture_id) ? CP_OK : add_owner(order, block, graph);
-}
-
-void cp_order_watch_own_capture(cp_order *order) {
-    cp_owner *graph;
-    for (const cp_capture *capture = cp_captures_hold(); capture; capture = capture->next)
-        if (capture->stream == CU_STREAM_PER_THREAD_HANDLE && capture->thread == cp_thread())
-            cp_owners_graph(&order->owners, capture->stream, capture->device, &graph);
-    cp_captures_let_go();
-}
-
-/* A capturing thread can put a block in its graph while another stream is current, and the garbage collector can free
- * that block from any thread. */
-static bool may_be_in(const cp_span *block, const cp_capture *capture) {
-    CP_FOR_EACH_USE (use, block) {
-        bool same_thread = capture->stream != CU_STREAM_PER_THREAD_HANDLE || use->owner->id == capture->thread;
-        if (use->owner->handle == capture->stream && same_thread) return true;
-    }
-    return capture->thread == cp_thread() || capture->thread % (1u << CP_THREAD_BITS) == block->thread;
-}
-
-static cp_status join_announced_captures(cp_order *order, cp_span *block) {
-    if (!cp_open_captures) return CP_OK;
-    cp_status status = CP_OK;
-    for (const cp_capture *capture = cp_captures_hold(); capture && !status; capture = capture->next)
-        if (may_be_in(block, capture)) status = join_capture(order, block, capture);
-    cp_captures_let_go();
-    return status;
-}
-
-/* The streams that used the block earlier may have begun to capture since. */
-static void join_captures_of_owners(cp_order *order, cp_span *block, const cp_owner *already_asked) {
-    CP_FOR_EACH_USE (use, block) {
-        cp_owner *owner = use->owner;
-        if (owner->kind != CP_OWNED_STREAM || owner == already_asked) continue;
-        int capturing = 0;
-        cp_scope scope;
-        bool failed = cp_enter(&scope, owner->device) || cp_cu.StreamIsCapturing(owner->handle, &capturing);
-        cp_leave(&scope);
-        if (failed) block->any_stream = true;
-        cp_capture capture = {.stream = owner->handle, .device = owner->device};
-        if (capturing && FAILS_TWICE(join_capture(order, block, &capture))) block->forever = true;
-    }
-}
-
-static bool is_in_live_graph(const cp_order *order, const cp_span *block) {
-    CP_FOR_EACH_USE (use, block) {
-        if (cp_is_live_graph(use->owner) && use->owner != cp_order_group_of(order, block)) return true;
-    }
-    return block->forever;
-}
-
-bool cp_order_keeps_for_graph(const cp_order *order, const cp_span *span) {
-    if (span->state != CP_FREE) return is_in_live_graph(order, span);
-    return span->list != &order->idle && cp_is_live_graph(cp_owner_of(span->list));
-}
-
-/* Allocating */
-
-cp_status cp_order_use(cp_order *order, cp_span *block, const cp_caller *caller) {
-    if (caller->capturing && !caller->stream) block->any_stream = true;
-    CP_TRY(add_owner(order, block, caller->graph));
-    return add_owner(order, block, caller->stream);
-}
-
-cp_status cp_order_begin(cp_order *order, cp_span *block, const cp_caller *caller, bool any_stream) {
-    block->any_stream = any_stream;
-    cp_status status = cp_order_use(order, block, caller);
-    if (!status) status = join_announced_captures(order, block);
-    if (!status) return CP_OK;
-    /* The range may have come from the caller's own free list, so that is where it is safe. */
-    cp_owner *owner = caller->capturing ? caller->graph : caller->stream;
-    if (!owner || is_host(order)) {
-        cp_order_discard(order, block);
-    } else {
-        owner->last_free = ++order->tick;
-        free_live_block(order, block, &owner->free_list, order->tick);
-    }
-    return status;
+void cp_order_destroy(cp_order *order) {
+    cp_fence_drop(&order->fence);
+    cp_owners_destroy(&order->owners);
 }
 
 /* Freeing */
 
-void cp_order_hold(cp_order *order, cp_span *block) {
-    bool captured = is_in_live_graph(order, block);
-    cp_span **list = captured ? &order->captured : &order->pending;
+/* Ends the block. Its memory goes on the list of `heir`, or is idle if that is NULL. */
+static void put(cp_order *order, cp_block *block, cp_owner *heir) {
+    cp_uses_clear(block);
+    block->owner->references--;
+    if (block->capture) block->capture->references--;
+    if (heir) heir->last_free = CP_MAX(heir->last_free, block->freed_at);
+    cp_space_put(order->space, block, heir ? &heir->list : &order->space->idle);
+}
+
+static void put_back(cp_order *order, cp_block *block) { put(order, block, order->on_host ? NULL : block->owner); }
+
+static void enqueue(cp_owner *owner, cp_block *block) {
     block->state = CP_PENDING;
-    block->next_pending = *list;
-    *list = block;
-    block->freed_at = order->tick;
-    if (block->any_stream) order->any_stream_bytes += block->size;
-    if (captured) return;
-    order->pending_bytes += block->size;
-    if (block->owner) block->owner->pending_bytes += block->size;
-    CP_FOR_EACH_USE (use, block) use->owner->last_free = order->tick;
+    block->next = NULL;
+    *(owner->first_pending ? &owner->last_pending->next : &owner->first_pending) = block;
+    owner->last_pending = block;
+    owner->pending_bytes += block->size;
 }
 
-cp_span *cp_order_settle(cp_order *order, cp_span *block, cp_free_list *list) {
-    order->pending_bytes -= block->size;
-    if (block->any_stream) order->any_stream_bytes -= block->size;
-    if (block->owner) block->owner->pending_bytes -= block->size;
-    remove_owners(order, block);
-    return cp_heap_put(order->heap, block, list, list == &order->idle ? 0 : block->freed_at);
-}
-
-void cp_order_mark(cp_order *order, cp_owner *stream) {
-    if (!is_host(order) || cp_is_graph(stream) || stream->last_free <= order->timeline.done) return;
-    cp_timeline_record(&stream->timeline, stream->last_free, cp_bit(stream->device), stream->handle);
-}
-
-static cp_status identify_afresh(cp_order *order, cp_stream *stream, cp_caller *caller) {
-    cp_caller_leave(caller);
-    return cp_caller_identify(&order->owners, stream, caller);
-}
-
-static void add_freeing_owners(cp_order *order, cp_span *block, const cp_caller *caller) {
-    if (FAILS_TWICE(add_owner(order, block, caller->graph))) block->forever = true;
-    if (cp_order_use(order, block, caller)) block->any_stream = true;
-}
-
-/* Within a capture, only what one stream both allocated and freed is ordered before that stream's later nodes. */
-static bool is_scratch(const cp_span *block, const cp_caller *caller) {
-    const cp_use *use = block->uses;
-    return caller->graph && block->owner == caller->graph && (!use || (use->owner == caller->stream && !use->next));
-}
-
-static bool has_one_stream(const cp_span *block) {
-    return block->owner && !cp_is_graph(block->owner) && !block->uses && !block->any_stream && !block->forever;
-}
-
-static cp_span *free_to_owner(cp_order *order, cp_span *block) {
-    block->owner->last_free = order->tick;
-    return free_live_block(order, block, &block->owner->free_list, order->tick);
-}
-
-static cp_span *end(cp_order *order, cp_span *block, const cp_caller *callers, int count, bool hold) {
-    bool reusable = !hold && !is_host(order);
-    if (reusable && count == 1 && is_scratch(block, callers)) return free_to_owner(order, block);
-    for (int i = 0; i < count; i++) add_freeing_owners(order, block, &callers[i]);
-    join_captures_of_owners(order, block, callers[0].stream);
-    if (FAILS_TWICE(join_announced_captures(order, block))) block->forever = true;
-    if (reusable && has_one_stream(block)) return free_to_owner(order, block);
-    if (!block->owner && !block->any_stream && !block->forever) return free_live_block(order, block, &order->idle, 0);
-    if (block->owner) block->owner->live_bytes -= block->size;
-    cp_order_hold(order, block);
-    /* A borrowed stream that is not one of this call's may have been destroyed. */
-    CP_FOR_EACH_USE (use, block) {
-        bool supplied = use->owner == callers[0].stream || use->owner == callers[1].stream;
-        if (supplied || use->owner->kind != CP_BORROWED_STREAM) cp_order_mark(order, use->owner);
-    }
+static cp_block *dequeue(cp_owner *owner) {
+    cp_block *block = owner->first_pending;
+    owner->first_pending = block->next;
+    owner->pending_bytes -= block->size;
     return block;
 }
 
-cp_span *cp_order_end(cp_order *order, cp_span *block, cp_stream *streams, int count, bool hold) {
-    if (block->watched && (!block->owner || has_one_stream(block)))
-        return free_live_block(order, block, &order->idle, 0);
-    cp_caller callers[2] = {0};
-    order->tick++;
-    for (int i = 0; i < count; i++) {
-        if (!FAILS_TWICE(identify_afresh(order, &streams[i], &callers[i])) && !streams[i].any_stream) continue;
-        block->any_stream = true;
-        if (callers[i].capturing && !callers[i].graph) block->forever = true;
+static bool is_foreign(const cp_owner *owner) { return owner->stream && owner->stream->foreign; }
+
+static void dispose_of(cp_order *order, cp_block *block) {
+    if (cp_uses_have_graph(block, NULL)) {
+        block->state = CP_CAPTURED;
+        block->next = order->captured;
+        order->captured = block;
+    } else if (is_foreign(block->owner)) {
+        put_back(order, block); /* no event can be recorded in its context, so it gets what CuPy's pool gives */
+    } else if (block->untracked && (order->on_host || block->owner != order->any_stream)) {
+        put(order, block, order->untracked);
+    } else if (block->uses && (order->on_host || block->owner->stream)) {
+        enqueue(block->owner, block);
+    } else {
+        put_back(order, block);
     }
-    cp_span *span = end(order, block, callers, count, hold);
-    for (int i = 0; i < count; i++) cp_caller_leave(&callers[i]);
-    return span;
+}
+
+static void note_free(cp_order *order, cp_block *block) {
+    block->freed_at = ++order->tick;
+    block->owner->live_bytes -= block->size;
+}
+
+void cp_order_free_to_owner(cp_order *order, cp_block *block) {
+    note_free(order, block);
+    put(order, block, block->owner);
+}
+
+void cp_order_free(cp_order *order, cp_block *block) {
+    note_free(order, block);
+    for (const cp_use *use = block->uses; use; use = use->next)
+        if (use->stream) order->devices |= cp_bit(use->stream->device);
+    if (block->is_scratch)
+        put(order, block, block->capture);
+    else
+        dispose_of(order, block);
+}
+
+/* Graphs */
+
+/* The driver tells of a graph's end only after its launches have finished, so its scratch memory is idle at once. */
+bool cp_order_collect_graphs(cp_order *order) {
+    unsigned deaths = cp_graph_deaths;
+    if (deaths == order->graph_deaths) return false;
+    order->graph_deaths = deaths;
+    cp_block *block = order->captured, *next;
+    for (order->captured = NULL; block; block = next) {
+        next = block->next;
+        dispose_of(order, block);
+    }
+    CP_FOR_EACH_OWNER (owner, &order->owners) {
+        if (!owner->graph || owner->graph->living) continue;
+        cp_free_list *list = owner->unordered ? &order->untracked->list : &order->space->idle;
+        cp_heap_transfer(&order->space->heap, &owner->list, UINT64_MAX, list);
+    }
+    return true;
+}
+
+void cp_order_settle_group(cp_order *order, cp_owner *group) {
+    for (cp_block **link = &order->captured; *link;) {
+        cp_block *block = *link;
+        if (block->capture == group && block->freed_at <= order->done && !cp_uses_have_graph(block, group->graph)) {
+            *link = block->next;
+            put(order, block, group);
+        } else {
+            link = &block->next;
+        }
+    }
+}
+
+/* Pending blocks */
+
+bool cp_order_poll(cp_order *order, cp_owner *owner, const cp_stream *caller) {
+    uint64_t before = owner->pending_bytes;
+    while (owner->first_pending && cp_uses_poll(owner->first_pending, caller) && !owner->first_pending->uses)
+        put_back(order, dequeue(owner));
+    return owner->pending_bytes < before;
+}
+
+cp_status cp_order_follow(cp_order *order, cp_owner *owner) {
+    cp_block *block = owner->first_pending;
+    if (!cp_uses_poll(block, owner->stream)) {
+        put(order, dequeue(owner), order->untracked);
+        return CP_OK;
+    }
+    for (const cp_use *use = block->uses; use; use = use->next) CP_TRY(cp_stream_follow(owner->stream, use->marker));
+    put_back(order, dequeue(owner));
+    return CP_OK;
+}
+
+static bool has_finished(cp_stream *destroyed) {
+    cp_marker *marker = NULL;
+    bool finished = cp_stream_cover(destroyed, UINT64_MAX, false, &marker) && (!marker || cp_marker_is_complete(marker));
+    cp_marker_drop(marker);
+    return finished;
+}
+
+/* CuPy's pool gives a new stream this memory at once. Without it, a program that makes a stream for each task would
+ * strand each task's memory until much of it lay idle. */
+bool cp_order_inherit(cp_order *order, cp_owner *owner) {
+    bool gained = false;
+    for (cp_owner *old = cp_owners_predecessor(&order->owners, owner); old; gained = true) {
+        if (!old->stream->destroyed || old->epoch < cp_graph_horizon() || !has_finished(old->stream)) break;
+        cp_heap_transfer(&order->space->heap, &old->list, UINT64_MAX, &owner->list);
+        owner->last_free = CP_MAX(owner->last_free, old->last_free);
+        while (old->first_pending) {
+            cp_block *block = dequeue(old);
+            old->references--;
+            owner->references++;
+            block->owner = owner;
+            enqueue(owner, block);
+        }
+        cp_owners_forget_if_unused(&order->owners, old);
+        old = cp_owners_predecessor(&order->owners, owner);
+    }
+    return gained;
+}
+
+/* Changing stream */
+
+cp_status cp_order_record_fence(cp_order *order) {
+    CP_TRY(cp_fence_record(&order->fence));
+    order->fence_tick = order->tick;
+    return CP_OK;
+}
+
+void cp_order_advance(cp_order *order, uint64_t tick) {
+    order->done = CP_MAX(order->done, tick);
+    if (order->fence_tick <= order->done) cp_fence_drop(&order->fence);
+}
+
+void cp_order_poll_fence(cp_order *order) {
+    if (order->fence.devices && cp_fence_is_complete(&order->fence)) cp_order_advance(order, order->fence_tick);
+}
+
+/* A fence covers only the primary contexts. And a graph may use an array that was freed after its capture. CuPy's pool
+ * leaves that memory with its stream, so the streams that a living graph may know of keep theirs. */
+static bool may_give_up(const cp_owner *owner, const cp_owner *except, uint64_t horizon) {
+    return owner != except && !owner->graph && !is_foreign(owner) && (!owner->stream || owner->epoch >= horizon);
+}
+
+uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, uint64_t horizon) {
+    uint64_t bytes = 0;
+    CP_FOR_EACH_OWNER (owner, &order->owners)
+        if (may_give_up(owner, except, horizon)) bytes += owner->list.bytes + owner->pending_bytes;
+    return bytes;
+}
+
+void cp_order_settle(cp_order *order) {
+    CP_FOR_EACH_OWNER (owner, &order->owners) {
+        cp_block *block = owner->first_pending, *next;
+        owner->pending_bytes = 0;
+        for (owner->first_pending = NULL; block; block = next) {
+            next = block->next;
+            if (block->freed_at <= order->done)
+                put_back(order, block);
+            else
+                enqueue(owner, block);
+        }
+    }
+}
+
+void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon, cp_free_list *list) {
+    cp_order_settle(order);
+    CP_FOR_EACH_OWNER (owner, &order->owners)
+        if (may_give_up(owner, except, horizon)) cp_heap_transfer(&order->space->heap, &owner->list, order->done, list);
+    order->handed_over = order->done;
+    cp_owners_sweep(&order->owners);
 }

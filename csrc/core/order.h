@@ -1,97 +1,73 @@
-/* Who may still be using a block after its free, and when its range is safe for whom.
+/* Who may have a block's memory after its free.
  *
- * A block that only its allocating stream used goes on that stream's free list, and the stream reuses it with no
- * driver call. Any other block is pending. Both kinds become idle, which means safe for everybody, once all work that
- * was queued on the device before their free has finished, on streams that the pool never saw too.
+ * It goes back to the stream that allocated it. If other streams used it, it is *pending* until they have passed the
+ * free, or until its own stream has been made to wait for them. If a graph uses it, it is *captured* until that is gone.
+ * Memory changes stream only after a fence or a wait has shown that all work from before its free has finished.
  *
- * In a host pool no stream order makes reuse safe, because the CPU writes at once. There every freed block is pending
- * until each of its own streams has passed the free. */
+ * In a host pool no stream's order makes reuse safe, because the CPU writes at once. There every block is pending until
+ * its streams have passed the free, and is then idle.
+ *
+ * A pool's *tick* rises at every free. All of this needs the pool's lock. */
 #pragma once
-#include "owners.h"
+#include "../platform/devices.h"
+#include "space.h"
+#include "uses.h"
 
-typedef struct cp_use {
-    cp_owner *owner;
-    struct cp_use *next;
-} cp_use;
-
-/* pending_bytes == the sizes on `pending`; any_stream_bytes == those with that flag, on `pending` or `captured` */
+/* done <= fence_tick <= tick, while there is a fence */
 typedef struct {
-    cp_heap *heap;
-    int device; /* -1 in a host pool */
-    uint64_t tick;
+    cp_space *space;
+    bool on_host;
     cp_owners owners;
-    cp_span *pending;  /* the latest free first */
-    cp_span *captured; /* freed, but a graph holds their addresses */
-    uint64_t pending_bytes, any_stream_bytes;
-    uint64_t devices; /* the pool's own, and those whose streams have owned a block */
-    uint64_t settled; /* the tick up to which `pending` has been searched */
-    cp_timeline timeline;
-    cp_free_list idle;
+    cp_owner *any_stream; /* for a library that names no stream */
+    cp_owner *untracked;  /* for blocks that may be in use on a stream that cannot be asked */
+    uint64_t tick;
+    uint64_t done; /* all work that was queued before the free with this tick has finished */
+    uint64_t handed_over; /* `done`, when memory last changed stream */
+    cp_fence fence;
+    uint64_t fence_tick;
+    uint64_t devices;      /* those whose streams have used a block that they did not allocate */
+    cp_block *captured;    /* linked by `next` */
+    unsigned graph_deaths; /* as of the last look at the graphs */
 } cp_order;
 
-/* Walks the owners of a live or pending block. The first is kept in the span, so the usual block needs no list. */
-#define CP_FOR_EACH_USE(use, block)                                                                                    \
-    for (cp_use first_ = {(block)->owner, (block)->uses}, *use = &first_; use && use->owner; use = use->next)
+cp_status cp_order_init(cp_order *order, cp_space *space, bool on_host);
+void cp_order_destroy(cp_order *order);
 
-static inline void cp_set_first_owner(cp_span *block, cp_owner *owner) {
-    block->owner = owner;
-    owner->references++;
-    owner->live_bytes += block->size;
-    if (owner->live_bytes > owner->peak_bytes) owner->peak_bytes = owner->live_bytes;
+static inline cp_owner *cp_owner_of(const cp_free_list *list) { return CP_RECORD((cp_node *)list, cp_owner, list); }
+static inline bool cp_is_living_graph(const cp_owner *owner) { return owner->graph && owner->graph->living; }
+
+/* Where memory goes that no queued work can touch. While a pool has one stream, one list serves best. */
+static inline cp_free_list *cp_order_fresh_list(cp_order *order, cp_owner *owner) {
+    bool alone = owner->stream && !order->on_host && (order->owners.streams == 1 || owner->stream->foreign);
+    return alone ? &owner->list : &order->space->idle;
 }
 
-/* The living group of graphs that made the block, or NULL. After its free and a fence, it is more of their scratch. */
-static inline cp_owner *cp_order_group_of(const cp_order *order, const cp_span *block) {
-    cp_owner *owner = order->device >= 0 && !block->any_stream ? block->owner : NULL;
-    return owner && owner->kind == CP_GRAPH_GROUP && owner->graphs ? owner : NULL;
-}
+/* The second half of a free. It makes no CUDA call. */
+void cp_order_free(cp_order *order, cp_block *block);
+/* The same for a block that nothing but its owner has used. */
+void cp_order_free_to_owner(cp_order *order, cp_block *block);
 
-/* Frees a block that has one owner, which is a stream. cp_order_finish_free must follow before anything else, unless
- * the owner takes the block straight back. */
-static inline void cp_order_start_free(cp_order *order, cp_span *block) {
-    cp_owner *owner = block->owner;
-    owner->references--;
-    owner->live_bytes -= block->size;
-    owner->last_free = ++order->tick;
-}
-static inline void cp_order_finish_free(cp_order *order, cp_span *block) {
-    cp_heap_put(order->heap, block, &block->owner->free_list, block->owner->last_free);
-}
+/* None of these waits. Those that give a bool tell whether they made any memory free. */
 
-/* order.c: a block's life */
+/* Takes back what destroyed graphs had. */
+bool cp_order_collect_graphs(cp_order *order);
+/* Frees the owner's pending blocks, the oldest first, until one is still in use. */
+bool cp_order_poll(cp_order *order, cp_owner *owner, const cp_stream *caller);
+/* Makes the owner's stream wait for the users of its oldest pending block, and frees that. */
+cp_status cp_order_follow(cp_order *order, cp_owner *owner);
+/* Gives the owner the memory of destroyed streams that had its handle, once their work has finished. */
+bool cp_order_inherit(cp_order *order, cp_owner *owner);
 
-/* Sets the owners of a new block. On failure the block is free again. */
-cp_status cp_order_begin(cp_order *order, cp_span *block, const cp_caller *caller, bool any_stream);
-cp_status cp_order_use(cp_order *order, cp_span *block, const cp_caller *caller);
-/* Frees a block on up to two streams, and returns the span that it is now part of. It cannot fail: what cannot be
- * found out is assumed to be the worst. With `hold`, the block stays pending even if it has one owner. */
-cp_span *cp_order_end(cp_order *order, cp_span *block, cp_stream *streams, int count, bool hold);
-/* Frees a live block that no queued work can touch. */
-void cp_order_discard(cp_order *order, cp_span *block);
-/* Takes a block that is off the pending list from its owners, and frees it onto `list`. */
-cp_span *cp_order_settle(cp_order *order, cp_span *block, cp_free_list *list);
-/* Puts a freed block on `pending` or `captured`, whichever it belongs on. */
-void cp_order_hold(cp_order *order, cp_span *block);
-/* In a host pool, records a fence for the stream's frees so far. Its handle must be valid. */
-void cp_order_mark(cp_order *order, cp_owner *stream);
-/* If this thread is capturing its per-thread stream, lets other threads' frees find that graph. */
-void cp_order_watch_own_capture(cp_order *order);
-/* Whether a graph holds a mapped span that is not live. */
-bool cp_order_keeps_for_graph(const cp_order *order, const cp_span *span);
-
-/* reclaim.c: from waiting to idle */
-
-/* The freed bytes that `requester`, which may be NULL, cannot use until the GPU has got further. */
-uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *requester);
-/* Makes idle what has finished, and records a fence for the rest. It never waits. The ranges of `requester` are left
- * alone, as it can use them already. */
-void cp_order_poll(cp_order *order, const cp_caller *caller, const cp_owner *requester);
-/* The devices that must finish their work before the pool's memory is safe, as seen from `device`. */
-cp_status cp_order_find_devices(const cp_order *order, int device, uint64_t *devices);
-/* They have finished what was queued at `tick`. With `only`, the other streams keep their free lists. */
-void cp_order_synced(cp_order *order, uint64_t tick, const cp_owner *only);
-/* Makes the stream wait for the fence, and gives it the waiting memory that the fence covers. With `own_only`, that is
- * just the blocks that it allocated itself. */
-cp_status cp_order_follow(cp_order *order, cp_owner *stream, const cp_fence *fence, bool own_only);
-/* The timeline whose first fence is the oldest that memory waits for, or NULL. */
-cp_timeline *cp_order_oldest_timeline(cp_order *order);
+/* Records a fence for all frees so far. */
+cp_status cp_order_record_fence(cp_order *order);
+/* Advances `done` if the fence has completed. */
+void cp_order_poll_fence(cp_order *order);
+void cp_order_advance(cp_order *order, uint64_t tick);
+/* The bytes that wait on the lists and in the queues of the owners from the epoch `horizon` on, but for `except`. */
+uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, uint64_t horizon);
+/* Moves what those owners freed by `done` to `list`. */
+void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon, cp_free_list *list);
+/* Frees the pending blocks up to `done`, each to its own stream. */
+void cp_order_settle(cp_order *order);
+/* The same for dropped blocks that a group of graphs made, which become more of its scratch memory. */
+void cp_order_settle_group(cp_order *order, cp_owner *group);

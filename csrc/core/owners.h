@@ -1,88 +1,46 @@
-/* The owners of a pool's blocks: the streams and graphs whose work may touch them. */
+/* An owner is a stream or a graph, with the free memory that it alone may reuse. */
 #pragma once
-#include "heap.h"
-#include "timeline.h"
+#include "../platform/captures.h"
+#include "block.h"
 
-/* A stream as a caller names it. */
-typedef struct {
-    uintptr_t handle;
-    int device;       /* -1: the caller has no stream, as when host memory is used without a context */
-    bool any_stream;  /* the caller cannot tell: the work may be on any stream */
-    bool owned;       /* the handle stays valid for as long as `stream_ref` is kept, or for ever if that is NULL */
-    void *stream_ref; /* set to NULL if the pool takes it; it comes back from cp_pool_next_stream_ref */
-} cp_stream;
-
-typedef enum {
-    CP_LEGACY_STREAM,
-    CP_OWNED_STREAM,
-    CP_BORROWED_STREAM, /* its handle is valid only during the call that supplied it */
-    CP_GRAPH,           /* one stream's part in one capture, and then the graph that came of it */
-    CP_GRAPH_GROUP,     /* the same for several graphs that share scratch memory */
-} cp_owner_kind;
-
-/* A miss walks all owners, so what it reads of each comes first, in two cache lines. */
 typedef struct cp_owner {
-    struct cp_owner *next, *next_in_bucket;
-    cp_owner_kind kind;
-    int device;
-    uintptr_t handle;
-    uint64_t id;        /* tells apart the streams or captures that have had this handle; or the group */
-    size_t references;  /* by taken spans and running calls */
-    uint64_t last_free; /* the tick */
-    uint64_t reclaimed; /* no range on its free list was freed before this tick */
-    uint64_t live_bytes, peak_bytes, pending_bytes; /* of the blocks whose first owner it is */
-    atomic_int graphs;                              /* those that have not been destroyed */
-    cp_free_list free_list;                         /* what it may reuse at once */
-    uint64_t follows; /* the tick of the last fence that the stream was made to wait for */
-    void *stream_ref;
-    uint64_t capture_id;   /* of a graph's latest capture, */
-    uintptr_t captured_on; /* and its stream */
-    cp_timeline timeline;  /* in a host pool, the stream's own progress */
+    cp_node node;      /* by the stream's key and serial, so streams that have had one handle are neighbours */
+    cp_stream *stream; /* at most one of these two is set */
+    cp_graph *graph;
+    size_t references;  /* by blocks and running calls */
+    uint64_t last_free; /* no range on its list was freed after this tick */
+    /* Of the blocks that it allocated. The pending ones are in a queue, the oldest first. */
+    uint64_t live_bytes, peak_bytes, pending_bytes;
+    cp_block *first_pending, *last_pending;
+    uint64_t epoch; /* in which it was made */
+    bool unordered; /* a graph that took memory on which its stream may still have had work */
+    cp_free_list list;
 } cp_owner;
 
 typedef struct {
-    cp_owner *all, **buckets;
-    size_t count, bucket_count;
-    cp_owner *dropped; /* owners whose stream references are still to be handed back */
+    cp_node *tree;
+    size_t count, streams;
+    size_t count_at_sweep;
 } cp_owners;
 
-static inline bool cp_is_graph(const cp_owner *owner) { return owner->kind >= CP_GRAPH; }
-static inline bool cp_is_live_graph(const cp_owner *owner) { return cp_is_graph(owner) && owner->graphs; }
+static inline cp_owner *cp_owner_at(const cp_node *node) { return CP_RECORD(node, cp_owner, node); }
+#define CP_FOR_EACH_OWNER(owner, owners)                                                                               \
+    for (cp_owner *owner = cp_owner_at(cp_tree_from((owners)->tree, 0, 0)); owner;                                     \
+         owner = cp_owner_at(cp_tree_next((owners)->tree, &owner->node)))
 
-static inline const cp_owner *cp_owner_of(const cp_free_list *list) {
-    return (const cp_owner *)((uintptr_t)list - offsetof(cp_owner, free_list));
+/* The owner of the lasting stream that has this key now, or NULL. */
+static inline cp_owner *cp_owners_peek(const cp_owners *owners, uint64_t key) {
+    cp_owner *owner = cp_owner_at(cp_tree_before(owners->tree, key, UINT64_MAX));
+    return owner && owner->node.key == key && owner->stream->lasting && !owner->stream->destroyed ? owner : NULL;
 }
 
-static inline size_t cp_bucket(const cp_owners *owners, uintptr_t handle, uint64_t id) {
-    return (size_t)((handle + id) * 0x9E3779B97F4A7C15u >> 32) & (owners->bucket_count - 1);
-}
-
-static inline cp_owner *cp_owners_find_owned(const cp_owners *owners, uintptr_t handle) {
-    cp_owner *owner = owners->count ? owners->buckets[cp_bucket(owners, handle, 0)] : NULL;
-    while (owner && (owner->handle != handle || owner->kind != CP_OWNED_STREAM)) owner = owner->next_in_bucket;
-    return owner;
-}
-
-/* Who is calling. A borrowed stream has no owner while it captures, because its id cannot be asked for then. */
-typedef struct {
-    cp_owner *stream, *graph;
-    bool capturing;
-} cp_caller;
-
-/* Finds or makes the owners behind `stream`, and holds them until cp_caller_leave, which follows a failure too. */
-cp_status cp_caller_identify(cp_owners *owners, cp_stream *stream, cp_caller *caller);
-void cp_caller_leave(cp_caller *caller);
-/* The owner for the capture that `handle` takes part in, or NULL if there is none. */
-cp_status cp_owners_graph(cp_owners *owners, uintptr_t handle, int device, cp_owner **graph);
-/* The latest such owner for a thread's own default stream, about which no other thread can ask the driver. */
-cp_owner *cp_owners_per_thread_graph(const cp_owners *owners, int device, uint32_t thread);
-/* CP_CAPTURING if an owned stream is capturing. With `recent_only`, it asks just the few that freed a block last. */
-cp_status cp_owners_check_no_capture(const cp_owners *owners, bool recent_only);
-/* Whether `stream` is the newest, and the one before it is idle. The program then makes a stream for each task, and
- * waits for one task before it begins the next. */
-bool cp_owners_take_turns(const cp_owners *owners, const cp_owner *stream);
-
-/* Forgets the owners that nothing refers to. With `lost`, the context is gone and so are their events. */
-void cp_owners_sweep(cp_owners *owners, bool lost);
-void *cp_owners_next_stream_ref(cp_owners *owners);
+/* Finds or makes the owner for a stream or a graph, and adds a reference to it. */
+cp_status cp_owners_get(cp_owners *owners, cp_stream *stream, cp_graph *graph, cp_owner **owner);
+/* The same for one that has neither. `number` tells them apart. */
+cp_status cp_owners_get_special(cp_owners *owners, uint64_t number, cp_owner **owner);
+/* The oldest owner whose destroyed stream had the same handle, or NULL. */
+cp_owner *cp_owners_predecessor(const cp_owners *owners, const cp_owner *owner);
+/* Forgets the owner if it has no references and no memory. */
+void cp_owners_forget_if_unused(cp_owners *owners, cp_owner *owner);
+void cp_owners_sweep(cp_owners *owners);
 void cp_owners_destroy(cp_owners *owners);

@@ -1,254 +1,271 @@
 #include "placement.h"
 
-#include "search.h"
-#include "../platform/system.h"
+/* A lane gets addresses for this many times its first run, so that an array that grows can continue it. */
+enum { LANE_ROOM = 4 };
 
-enum { DEVICE_ZONES = (1 << CP_ON_HOST) - 1, UNMAPS_PER_MOVE = 2 };
+/* Free memory */
 
-static cp_span *take(cp_space *space, cp_place place, uint64_t size) {
-    if (!place.first || !cp_heap_reserve(space->heap, 2)) return NULL;
-    cp_span *block = cp_heap_take(space->heap, place.first, place.address, size);
-    block->zone = place.on_host ? CP_ON_HOST : cp_policy_zone(space->policy, size);
-    return block;
+static cp_span *best_fit(const cp_request *request, cp_zone zone) {
+    cp_span *best = NULL;
+    CP_FOR_EACH_LIST (list, request) {
+        cp_span *range = cp_list_find(*list, zone, request->size, 0);
+        if (range && (!best || range->size < best->size)) best = range;
+    }
+    return best;
 }
 
-cp_span *cp_place_cached(cp_space *space, cp_request request) {
-    cp_space_sort_host_zone(space, request.owner);
-    cp_span *block = cp_place_fit(space, request);
-    if (block) return block;
-    return take(space,
-                cp_search_place(space, (cp_query){request, .zones = 1u << cp_policy_zone(space->policy, request.size)}),
-                request.size);
+static cp_status take(cp_space *space, cp_span *range, cp_block *block) {
+    CP_TRY(cp_heap_reserve(&space->heap, 2));
+    block->address = range->address;
+    block->pieces = cp_heap_take(&space->heap, range, range->address, block->size);
+    block->pieces->block = block;
+    return CP_OK;
 }
 
-/* Takes memory from another zone where it lies. Unless memory is short it looks for whole pages, so that small and
- * large blocks do not end up in each other's gaps. A small block's page then serves the next ones too. */
-static cp_span *take_from_other_zone(cp_space *space, cp_query query) {
-    uint64_t size = query.request.size, page = space->backing->page;
-    if (!query.thorough && size > CP_MIB) query.request.size = cp_round_up(size, page);
-    if (query.thorough || size > CP_MIB) return take(space, cp_search_place(space, query), size);
-    cp_span *range = cp_search_range(space, query, page);
-    if (range && cp_round_up(range->address, page) + page > cp_end(range))
-        range = cp_search_range(space, query, 2 * page);
-    if (!range || !cp_heap_reserve(space->heap, 4)) return NULL;
-    cp_free_list *list = range->list;
-    cp_span *piece = cp_heap_take(space->heap, range, cp_round_up(range->address, page), page);
-    piece->zone = CP_SMALL;
-    range = cp_heap_put(space->heap, piece, list, piece->freed_at);
-    return take(space, (cp_place){.first = range, .address = range->address}, size);
+cp_status cp_place_cached(cp_placer *placer, const cp_request *request, cp_block *block) {
+    cp_space *space = &placer->space;
+    cp_zone zone = cp_zone_of(request->size);
+    cp_span *range = best_fit(request, zone);
+    if (range) return take(space, range, block);
+    if (zone == CP_SMALL && cp_policy_keeps_small_apart(&placer->policy, space, placer->live + request->size))
+        return CP_NOT_CACHED;
+    range = best_fit(request, zone == CP_SMALL ? CP_LARGE : CP_SMALL);
+    if (range) return take(space, range, block);
+    cp_run run = zone == CP_LARGE && space->lanes.count ? cp_run_find(space, &placer->runs, request) : (cp_run){0};
+    return run.alias ? cp_run_take(space, run, block) : CP_NOT_CACHED;
 }
 
-/* Filling the holes under one block */
+/* New chunks */
+
+/* Chunks that are linked by `next`. */
+typedef struct {
+    cp_chunk *first, *last;
+    uint64_t bytes, count;
+} chunk_list;
+
+static void append(chunk_list *chunks, cp_chunk *chunk) {
+    chunk->next = NULL;
+    *(chunks->first ? &chunks->last->next : &chunks->first) = chunk;
+    chunks->last = chunk;
+    chunks->bytes += chunk->size;
+    chunks->count++;
+}
 
 typedef struct {
-    cp_space *space;
-    cp_request request;
-    cp_effort effort;
-    cp_place place;
-    uint64_t device_free, host_room;
-    int new_chunks;
-    cp_donor_search donors, host_donors;
-} filling;
+    cp_placer *placer;
+    const cp_request *request;
+    uint64_t live; /* with the new block */
+    uint64_t device_free;
+    uint64_t room; /* what the pool may take of that */
+} miss;
 
-/* One step: the block still lacks `need` bytes at `address`, where `room` are unmapped. */
-typedef struct {
-    cp_span **span;
-    uint64_t address, need, room;
-} gap;
-
-static uint64_t device_room(const filling *job) {
-    const cp_space *space = job->space;
-    bool overflowing = job->effort == CP_OVERFLOW || (space->overflow && space->backing->host_held);
-    uint64_t room = cp_excess(job->device_free, overflowing ? cp_policy_headroom(space->policy) : 0);
-    return CP_MIN(room, cp_space_room(space));
+static miss begin_miss(cp_placer *placer, const cp_request *request, bool overflowing) {
+    cp_space *space = &placer->space;
+    uint64_t device_free = cp_backing_device_free(&space->backing);
+    uint64_t headroom = overflowing || (placer->policy.overflow && space->backing.host_held) ? cp_policy_headroom(space) : 0;
+    uint64_t room = CP_MIN(cp_excess(device_free, headroom), cp_space_room(space));
+    return (miss){placer, request, placer->live + request->size, device_free, cp_round_down(room, space->backing.page)};
 }
 
-static bool has_large_range(const filling *job, uint64_t size) {
-    const cp_owner *owner = job->request.owner;
-    return cp_list_find(&job->space->order->idle, CP_LARGE, size, 0) ||
-           (owner && cp_list_find(&owner->free_list, CP_LARGE, size, 0));
-}
-
-static cp_status create(filling *job, gap hole) {
-    cp_space *space = job->space;
-    cp_backing *backing = space->backing;
-    uint64_t end = job->place.address + job->request.size, room = device_room(job);
-    uint64_t unused = cp_excess(hole.address + hole.need, end);
-    uint64_t size = cp_policy_chunk_size(space->policy, job->request.size, hole.need, unused, backing->held, room);
-    int zone = cp_policy_zone(space->policy, job->request.size);
-    uint64_t slab = zone == CP_LARGE ? 0 : CP_MIN(cp_policy_slab_size(space->policy, room), hole.room);
-    if (slab > size && has_large_range(job, 2 * slab)) size = slab;
-    /* Some systems grant more than they report as free, so only the headroom is refused without asking. */
-    if (size > room && size <= job->device_free) return cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
-    uint64_t started = backing->nanoseconds;
-    CP_TRY(cp_space_create(space, hole.span, hole.address, size, zone));
-    cp_policy_note_chunk(space->policy, zone, backing->held, job->new_chunks++ > 0, backing->nanoseconds - started);
-    job->device_free = cp_excess(job->device_free, size);
-    return CP_OK;
-}
-
-static cp_status create_on_host(filling *job, gap hole) {
-    cp_space *space = job->space;
-    uint64_t size = CP_MIN(hole.need, CP_MAX(16 * CP_MIB, cp_policy_standard_chunk(space->policy)));
-    if (space->backing->host_held + size > space->overflow)
-        return cp_fail(CP_NO_MEMORY, "the overflow budget is used up");
-    if (size > job->host_room) job->host_room = cp_host_memory_left(space->backing->host_held);
-    if (size > job->host_room) return cp_fail(CP_NO_MEMORY, "the host, or its container, has too little free memory");
-    job->host_room -= size;
-    return cp_space_create(space, hole.span, hole.address, size, CP_ON_HOST);
-}
-
-static cp_status move(filling *job, gap hole, cp_donor_search *search, cp_donor donor) {
-    cp_space *space = job->space;
-    uint64_t started = space->backing->nanoseconds;
-    cp_free_list *list = donor.busy ? &job->request.owner->free_list : &space->order->idle;
-    int zone = search->on_host ? CP_ON_HOST : cp_policy_zone(space->policy, job->request.size);
-    CP_TRY(cp_space_move(space, hole.span, hole.address, zone, donor.chunk, donor.range, list));
-    search->last = space->backing->last_deferred->stale;
-    cp_policy_note_move(space->policy, space->backing->nanoseconds - started);
-    return CP_OK;
-}
-
-static uint64_t largest_donor(const filling *job, gap hole) {
-    const cp_space *space = job->space;
-    if (job->effort == CP_OVERFLOW) return hole.room;
-    if (job->effort == CP_TIGHT) return hole.need;
-    uint64_t held = space->backing->held + hole.need;
-    return CP_MIN(hole.room, hole.need + cp_policy_overshoot(space->policy,
-                                                             cp_policy_zone(space->policy, job->request.size), held));
-}
-
-static bool should_move(const filling *job, gap hole) {
-    const cp_policy *policy = job->space->policy;
-    uint64_t growth = CP_MIN(hole.need, cp_policy_standard_chunk(policy));
-    if (cp_policy_may_grow(policy, job->space->backing->held + growth)) return false;
-    return cp_policy_can_afford_move(policy) || cp_policy_is_crowded(policy, cp_excess(job->device_free, hole.need));
-}
-
-/* Maps one chunk. */
-static cp_status fill(filling *job, gap hole) {
-    cp_space *space = job->space;
-    bool moving = should_move(job, hole);
-    cp_donor donor = moving ? cp_search_donor(space, &job->donors, largest_donor(job, hole)) : (cp_donor){0};
-    if (donor.chunk) return move(job, hole, &job->donors, donor);
-    size_t deferred = space->backing->deferred_count;
-    cp_status status = create(job, hole);
-    if (status != CP_NO_MEMORY || space->backing->deferred_count > deferred) return status;
-    if (!moving) donor = cp_search_donor(space, &job->donors, largest_donor(job, hole));
-    if (donor.chunk) return move(job, hole, &job->donors, donor);
-    if (job->effort != CP_OVERFLOW) return status;
-    donor = cp_search_donor(space, &job->host_donors, hole.room);
-    return donor.chunk ? move(job, hole, &job->host_donors, donor) : create_on_host(job, hole);
-}
-
-static cp_status fill_holes(filling *job) {
-    cp_space *space = job->space;
-    uint64_t page = space->backing->page, start = job->place.address, end = start + job->request.size;
-    job->device_free = cp_backing_device_free(space->backing);
-    job->donors = (cp_donor_search){job->request, start, .thorough = job->effort != CP_ROOMY};
-    job->host_donors = (cp_donor_search){job->request, start, .on_host = true, .thorough = true};
-    cp_span *span = job->place.first;
-    for (;; span = span->next) {
-        if (cp_is_hole(space, span) && cp_end(span) > start) {
-            uint64_t address = CP_MAX(span->address, cp_round_down(start, page)), room = cp_end(span) - address;
-            CP_TRY(fill(job, (gap){&span, address, CP_MIN(room, cp_round_up(end - address, page)), room}));
-        }
-        if (cp_end(span) >= end) break;
+/* Fills the start of a hole with chunks of equal size, at most `most` each. */
+static cp_status fill(const miss *job, cp_zone zone, uint64_t address, uint64_t size, uint64_t most, chunk_list *made) {
+    cp_space *space = &job->placer->space;
+    while (size) {
+        uint64_t count = (size + most - 1) / most, each = cp_round_up(size / count, space->backing.page);
+        cp_chunk *chunk;
+        CP_TRY(zone == CP_ON_HOST ? cp_host_chunk_create(&job->placer->host, &space->backing, each, &chunk)
+                                  : cp_backing_create(&space->backing, each, CP_ON_DEVICE, &chunk));
+        CP_TRY(cp_space_add(space, chunk, address, job->request->fresh));
+        append(made, chunk);
+        address += each;
+        size -= each;
     }
-    job->place.on_host = 0;
-    for (;; span = span->previous) {
-        if (span->zone == CP_ON_HOST) job->place.on_host += CP_MIN(cp_end(span), end) - CP_MAX(span->address, start);
-        if (span->address <= start) break;
-    }
-    job->place.first = span;
     return CP_OK;
 }
 
-/* Choosing the way */
-
-static bool has_donor(const cp_space *space, cp_request request, uint64_t held) {
-    uint64_t need = cp_round_up(request.size, space->backing->page);
-    uint64_t most = need + cp_policy_overshoot(space->policy, cp_policy_zone(space->policy, request.size), held);
-    return cp_search_donor(space, &(cp_donor_search){.request = request}, most).chunk != NULL;
-}
-
-/* The zones must not make the pool hold much more than it would without them. */
-static cp_span *avoid_growth(cp_space *space, cp_request request, uint64_t growth) {
-    uint64_t held = space->backing->held + cp_round_up(growth, space->backing->page);
-    int zone = cp_policy_zone(space->policy, request.size);
-    bool pins = cp_is_host(space->backing->kind) && zone != CP_SMALL; /* which is very slow */
-    if (!pins && cp_policy_may_grow(space->policy, held)) return NULL;
-    cp_span *block = take_from_other_zone(space, (cp_query){request, .zones = (2u << zone) - 1, .from_home = true});
-    if (block || zone == CP_LARGE || !(pins || cp_policy_should_share(space->policy, held))) return block;
-    if (cp_policy_can_afford_move(space->policy) && has_donor(space, request, held)) return NULL;
-    return take_from_other_zone(space, (cp_query){request, .zones = DEVICE_ZONES});
-}
-
-static cp_status place_virtual(cp_space *space, cp_request request, cp_effort effort, cp_span **block) {
-    unsigned zones = effort == CP_ROOMY ? 1u << cp_policy_zone(space->policy, request.size) : DEVICE_ZONES;
-    if (effort == CP_OVERFLOW) zones |= 1u << CP_ON_HOST;
-    filling job = {.space = space, .request = request, .effort = effort};
-    job.place = cp_search_place(space, (cp_query){request, zones, .holes = true, .thorough = effort != CP_ROOMY});
-    *block =
-        effort == CP_ROOMY ? avoid_growth(space, request, job.place.first ? job.place.unmapped : request.size) : NULL;
-    if (*block) return CP_OK;
-    if (!job.place.first) {
-        CP_TRY(cp_space_find_hole(space, request.size, &job.place.first));
-        job.place.address = job.place.first->address;
-    }
-    size_t deferred = space->backing->deferred_count;
-    CP_TRY(fill_holes(&job));
-    *block = take(space, job.place, request.size);
-    if (!*block) return CP_NO_HOST_MEMORY;
-    (*block)->seam = cp_policy_wants_seam(space->policy, request.size);
-    uint64_t page = space->backing->page;
-    (*block)->straddles =
-        request.size < 64 * page && job.place.address % page + request.size > cp_round_up(request.size, page);
-    space->overflowed_bytes += job.place.on_host;
-    /* A failure here is harmless: the entry stays, and a trim reports it. */
-    if (!cp_captures_hold())
-        cp_space_unmap_deferred(space, UNMAPS_PER_MOVE * (space->backing->deferred_count - deferred));
-    cp_captures_let_go();
+/* Makes chunks for `bytes` at the start of a hole. The next block will share the last page, so that is a chunk of its
+ * own, and neither block pins the other's memory. */
+static cp_status grow(const miss *job, const cp_span *hole, uint64_t bytes, chunk_list *made) {
+    cp_space *space = &job->placer->space;
+    cp_policy *policy = &job->placer->policy;
+    cp_zone zone = hole->zone;
+    uint64_t page = space->backing.page, address = hole->address, growth = cp_round_up(bytes, page);
+    /* Some systems grant more than they report as free, so only the limit and the headroom are refused unasked. */
+    if (zone != CP_ON_HOST && growth > job->room && (growth <= job->device_free || growth > cp_space_room(space)))
+        return cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
+    uint64_t most = cp_policy_chunk_size(policy, space, job->live, growth, job->room), whole = cp_round_down(bytes, page);
+    CP_TRY(fill(job, zone, address, whole, most, made));
+    CP_TRY(fill(job, zone, address + whole, growth - whole, page, made));
+    cp_policy_note_growth(policy, space);
     return CP_OK;
 }
 
-static cp_status place_plain(cp_space *space, cp_request request, cp_effort effort, cp_span **block) {
-    if (effort == CP_ROOMY)
-        *block = avoid_growth(space, request, request.size);
-    else
-        *block = take_from_other_zone(space, (cp_query){request, .zones = DEVICE_ZONES, .thorough = true});
-    if (*block) return CP_OK;
-    uint64_t size = cp_round_up(request.size, space->backing->page);
-    if (size > cp_space_room(space) || size - request.size > space->cache_limit) size = request.size;
+static cp_status find_hole(cp_space *space, cp_zone zone, uint64_t bytes, cp_span **hole) {
+    return cp_space_find_hole(space, zone, cp_round_up(bytes, space->backing.page), cp_policy_segment_size(space, zone), hole);
+}
+
+/* The free bytes just before a hole, which a block can start in. */
+static uint64_t usable_before(const cp_request *request, const cp_span *hole) {
+    bool usable = hole && cp_may_take(request, hole->previous) && hole->previous->zone == hole->zone;
+    return usable ? CP_MIN(hole->previous->size, request->size) : 0;
+}
+
+static uint64_t growth_at_home(const miss *job, cp_zone zone) {
+    const cp_space *space = &job->placer->space;
+    uint64_t missing = job->request->size - usable_before(job->request, cp_list_descend(&space->holes, zone, NULL));
+    return cp_round_up(missing, space->backing.page);
+}
+
+static cp_status place_at_home(const miss *job, cp_zone zone, cp_block *block) {
+    cp_space *space = &job->placer->space;
+    cp_span *hole;
+    CP_TRY(find_hole(space, zone, growth_at_home(job, zone), &hole));
+    if (hole->size + usable_before(job->request, hole) < block->size) CP_TRY(find_hole(space, zone, block->size, &hole));
+    uint64_t before = usable_before(job->request, hole), address = hole->address - before;
+    CP_TRY(grow(job, hole, block->size - before, &(chunk_list){0}));
+    return take(space, cp_heap_range_at(&space->heap, address), block);
+}
+
+static cp_status place_plain(cp_placer *placer, const cp_request *request, cp_block *block) {
+    cp_space *space = &placer->space;
+    uint64_t size = cp_round_up(CP_MAX(request->size, request->least_chunk), space->backing.page);
+    /* A limit counts the whole chunk, so that gets no end that a like block could not use. */
+    if (space->limit) size = cp_round_down(size, request->size);
+    if (size > cp_space_room(space) || size - request->size > placer->policy.cache_limit) size = request->size;
+    if (size > cp_space_room(space)) return cp_fail(CP_NO_MEMORY, "the pool's limit was reached");
     cp_span *range;
-    CP_TRY(cp_space_allocate(space, size, cp_policy_zone(space->policy, request.size), &range));
-    cp_policy_note_chunk(space->policy, cp_policy_zone(space->policy, request.size), space->backing->held, false,
-                         UINT64_MAX);
-    *block = take(space, (cp_place){.first = range, .address = range->address}, request.size);
-    return *block ? CP_OK : CP_NO_HOST_MEMORY;
+    CP_TRY(cp_space_allocate(space, size, cp_zone_of(request->size), request->fresh, &range));
+    return take(space, range, block);
 }
 
-static bool has_no_addresses(const cp_space *space, cp_request request) {
-    return !cp_search_place(space, (cp_query){request, DEVICE_ZONES, .holes = true, .thorough = true}).first;
+/* New runs */
+
+/* What a new run will consist of: the free end of a lane, if it continues one, and then more chunks. */
+typedef struct {
+    cp_lane *lane;
+    cp_run start;
+    chunk_list chunks;
+} run_plan;
+
+static uint64_t planned_bytes(const run_plan *plan) {
+    return (plan->lane ? plan->lane->end - plan->start.address : 0) + plan->chunks.bytes;
 }
 
-cp_status cp_place_new(cp_space *space, cp_request request, cp_effort effort, cp_span **block) {
-    cp_backing *backing = space->backing;
-    /* A limit can leave room for a block, but not for its pages. */
-    uint64_t room = cp_space_room(space);
-    bool no_pages = effort == CP_TIGHT && request.size <= room && cp_round_up(request.size, backing->page) > room;
-    while (backing->kind == CP_VMM && !no_pages) {
-        cp_status status = place_virtual(space, request, effort, block);
-        if (!status || status == CP_NO_HOST_MEMORY || (backing->proven && effort != CP_TIGHT)) return status;
-        bool refused = status == CP_NO_MEMORY && !backing->deferred_count;
-        bool no_addresses = refused && has_no_addresses(space, request);
-        if (refused && !no_addresses) return status;
-        if (!cp_backing_fall_back(backing)) {
-            if (effort == CP_TIGHT && no_addresses) break; /* a plain chunk needs none of ours */
-            return status;
+/* Adds wholly free chunks. Those of the longest ranges go first, so that the block has few pieces. */
+static void choose_chunks(const miss *job, cp_zone zone, run_plan *plan) {
+    const cp_backing *backing = &job->placer->space.backing;
+    CP_FOR_EACH_LIST (list, job->request) {
+        const cp_span *range = cp_list_descend(*list, zone, NULL);
+        for (; range && range->size >= backing->page; range = cp_list_descend(*list, zone, range)) {
+            cp_chunk *chunk = cp_chunk_from(backing, range->address);
+            for (; chunk && cp_chunk_end(chunk) <= cp_end(range); chunk = cp_chunk_from(backing, cp_chunk_end(chunk))) {
+                if (planned_bytes(plan) >= job->request->size) return;
+                if (chunk->handle && !(plan->lane && cp_lane_has(plan->lane, chunk))) append(&plan->chunks, chunk);
+            }
         }
-        /* Nothing virtual was ever handed out, so there is no work to wait for. */
-        CP_TRY(cp_space_release(space, 0, false));
     }
-    return place_plain(space, request, effort, block);
+}
+
+static run_plan plan_with_free_chunks(const miss *job, cp_lane *lane, cp_run start) {
+    run_plan plan = {.lane = lane, .start = start};
+    choose_chunks(job, CP_LARGE, &plan);
+    choose_chunks(job, CP_SMALL, &plan);
+    return plan;
+}
+
+/* Continues the lane with the most free bytes at its end, if the free chunks suffice for that. */
+static run_plan plan_run(const miss *job) {
+    const cp_space *space = &job->placer->space;
+    run_plan best = {0};
+    for (cp_lane *lane = space->lanes.oldest; lane; lane = lane->next) {
+        run_plan plan = {.lane = lane, .start = cp_run_at_end(space, lane, job->request)};
+        if (planned_bytes(&plan) > planned_bytes(&best)) best = plan;
+    }
+    if (best.lane) {
+        best = plan_with_free_chunks(job, best.lane, best.start);
+        bool has_room = best.lane->end + best.chunks.bytes <= best.lane->address + best.lane->size;
+        if (has_room && planned_bytes(&best) >= job->request->size) return best;
+    }
+    return plan_with_free_chunks(job, NULL, (cp_run){0});
+}
+
+static uint64_t missing_bytes(const miss *job, const run_plan *plan) {
+    return cp_round_up(cp_excess(job->request->size, planned_bytes(plan)), job->placer->space.backing.page);
+}
+
+static cp_status add_new_chunks(const miss *job, cp_zone zone, uint64_t bytes, run_plan *plan) {
+    cp_span *hole;
+    if (!bytes) return CP_OK;
+    CP_TRY(find_hole(&job->placer->space, zone, bytes, &hole));
+    return grow(job, hole, bytes, &plan->chunks);
+}
+
+static cp_status place_in_new_run(cp_space *space, run_plan *plan, cp_block *block) {
+    if (!plan->lane) CP_TRY(cp_lane_open(&space->lanes, plan->chunks.bytes, LANE_ROOM * plan->chunks.bytes, &plan->lane));
+    for (cp_chunk *chunk = plan->chunks.first; chunk; chunk = chunk->next)
+        CP_TRY(cp_lane_append(&space->lanes, plan->lane, chunk));
+    return cp_run_take(space, plan->start.alias ? plan->start : (cp_run){plan->lane->first, plan->lane->address}, block);
+}
+
+/* Choosing */
+
+static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_block *block) {
+    cp_space *space = &placer->space;
+    miss job = begin_miss(placer, request, false);
+    cp_zone zone = cp_zone_of(request->size);
+    uint64_t growth = growth_at_home(&job, zone);
+    bool may_grow = growth <= job.room && cp_policy_may_grow(&placer->policy, space, job.live, growth);
+    if (may_grow || zone == CP_SMALL || cp_policy_lanes_are_full(space)) return place_at_home(&job, zone, block);
+
+    run_plan plan = plan_run(&job);
+    uint64_t missing = missing_bytes(&job, &plan);
+    bool forced = growth > job.room || cp_policy_is_crowded(space, job.device_free, growth);
+    bool worth_it = forced || cp_policy_can_afford(&placer->policy, space, plan.chunks.count * CP_MAP_COST);
+    if (missing >= growth || !worth_it) return place_at_home(&job, zone, block);
+    CP_TRY(add_new_chunks(&job, zone, missing, &plan));
+    return place_in_new_run(space, &plan, block);
+}
+
+cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *block) {
+    cp_backing *backing = &placer->space.backing;
+    cp_status status;
+    do {
+        bool plain = request->plain || backing->kind != CP_VMM;
+        status = plain ? place_plain(placer, request, block) : place_virtual(placer, request, block);
+        /* A mapping that was refused, even for want of memory, shows a fault in this way of getting memory. */
+        bool suspect = status == CP_DRIVER_ERROR || (status == CP_NO_MEMORY && backing->discarded_chunks);
+        if (status) cp_space_sweep(&placer->space);
+        if (plain || !suspect) break;
+    } while (cp_backing_fall_back(backing));
+    cp_span *range = status == CP_NO_MEMORY ? best_fit(request, CP_LARGE) : NULL; /* for a small block */
+    return range ? take(&placer->space, range, block) : status;
+}
+
+static cp_status place_partly_on_host(const miss *job, run_plan *plan, uint64_t budget, cp_block *block) {
+    cp_space *space = &job->placer->space;
+    bool all_on_host = job->request->host_bytes == block->size;
+    cp_span *range = all_on_host ? best_fit(job->request, CP_ON_HOST) : NULL;
+    if (range) return take(space, range, block);
+    cp_run run = cp_run_find(space, &job->placer->runs, job->request);
+    if (run.alias) return cp_run_take(space, run, block);
+
+    CP_TRY(add_new_chunks(job, CP_LARGE, CP_MIN(job->room, missing_bytes(job, plan)), plan));
+    choose_chunks(job, CP_ON_HOST, plan);
+    uint64_t growth = plan->chunks.count ? missing_bytes(job, plan) : growth_at_home(job, CP_ON_HOST);
+    if (growth && space->backing.host_held + growth > budget) return cp_fail(CP_NO_MEMORY, "the overflow budget is used up");
+    if (!plan->chunks.count) return place_at_home(job, CP_ON_HOST, block);
+    CP_TRY(add_new_chunks(job, CP_ON_HOST, growth, plan));
+    return place_in_new_run(space, plan, block);
+}
+
+cp_status cp_place_overflow(cp_placer *placer, cp_request request, uint64_t budget, cp_block *block) {
+    CP_TRY(cp_host_chunks_test(&placer->host, &placer->space, false));
+    miss job = begin_miss(placer, &request, true);
+    run_plan plan = plan_with_free_chunks(&job, NULL, (cp_run){0});
+    request.host_bytes = cp_excess(request.size, plan.chunks.bytes + job.room);
+    cp_status status = place_partly_on_host(&job, &plan, budget, block);
+    if (status) cp_space_sweep(&placer->space);
+    for (const cp_span *piece = status ? NULL : block->pieces; piece; piece = piece->next_piece)
+        if (piece->zone == CP_ON_HOST) placer->overflowed_bytes += piece->size;
+    return status;
 }

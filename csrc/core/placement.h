@@ -1,28 +1,27 @@
-/* Gives a block its addresses, and gets chunks under them: new ones, moved ones, or as a last resort host ones. */
+/* Where a block goes. In order: the best fit at home, the oldest run in a lane, new chunks while the pool is within its
+ * slack, and a new run of the chunks that are free.
+ *
+ * Each step comes before those that change the pool. So once a pass of a loop has made no chunk, the next pass repeats
+ * its choices, and makes no driver call. */
 #pragma once
-#include "space.h"
+#include "host_chunks.h"
+#include "policy.h"
+#include "runs.h"
 
-typedef enum {
-    CP_ROOMY,    /* quickly, and within the budget for moves */
-    CP_TIGHT,    /* memory is short: look everywhere, and take no more than the block needs */
-    CP_OVERFLOW, /* as that, with host memory for what the device lacks */
-} cp_effort;
+typedef struct {
+    cp_space space;
+    cp_policy policy;
+    cp_run_cache runs;
+    cp_host_chunks host;
+    uint64_t live; /* the sizes of the live blocks */
+    uint64_t overflowed_bytes;
+} cp_placer;
 
-/* A hit: the best fit among the owner's ranges and the idle ones. */
-static inline cp_span *cp_place_fit(cp_space *space, cp_request request) {
-    int zone = cp_policy_zone(space->policy, request.size);
-    cp_span *best = request.owner ? cp_list_find(&request.owner->free_list, zone, request.size, 0) : NULL;
-    if (!best || best->size > request.size) {
-        cp_span *idle = cp_list_find(&space->order->idle, zone, request.size, 0);
-        if (idle && (!best || idle->size < best->size)) best = idle;
-    }
-    if (!best || !cp_heap_reserve(space->heap, 2)) return NULL;
-    const cp_span *before = best->previous;
-    bool far = zone != CP_SMALL && before->state == CP_LIVE &&
-               cp_policy_prefers_far_end(space->policy, request.size, before->size);
-    return cp_heap_take(space->heap, best, far ? cp_end(best) - request.size : best->address, request.size);
-}
+/* Each gives the block, whose size is the request's, its address and pieces. */
 
-/* As a hit, but the block may join several neighbouring ranges. It calls no driver function. */
-cp_span *cp_place_cached(cp_space *space, cp_request request);
-cp_status cp_place_new(cp_space *space, cp_request request, cp_effort effort, cp_span **block);
+/* It makes no driver call, and gives CP_NOT_CACHED if one is needed. */
+cp_status cp_place_cached(cp_placer *placer, const cp_request *request, cp_block *block);
+/* For a request that is not cached. It needs the device's context, and waits for nothing. */
+cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *block);
+/* For a request that the device has no room for. What is missing goes to the host, while that holds at most `budget`. */
+cp_status cp_place_overflow(cp_placer *placer, cp_request request, uint64_t budget, cp_block *block);

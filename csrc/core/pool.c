@@ -1,208 +1,217 @@
 #include "pool.h"
 
-#include "placement.h"
 #include "trim.h"
 
 #include <stdlib.h>
 
 #define MOST_BYTES ((uint64_t)1 << 55) /* so that no sum of sizes overflows */
 
-_Atomic(void (*)(const cp_event *)) cp_observer;
-_Atomic(uint32_t (*)(void)) cp_site_of_caller;
-
 /* The stream's owner, with the pool locked, if nothing but the heap needs attention. */
 static inline cp_owner *try_lock(cp_pool *pool, uintptr_t stream) {
-    if (pool->generation != cp_generation || !pool->legacy || pthread_mutex_trylock(&pool->lock)) return NULL;
-    cp_owner *owner =
-        stream > CU_STREAM_LEGACY_HANDLE ? cp_owners_find_owned(&pool->order.owners, stream) : pool->legacy;
-    int capturing = atomic_load_explicit(&cp_open_captures, memory_order_relaxed);
-    if (pool->waiting | pool->may_reset | pool->lost | capturing) owner = NULL;
-    if (owner && owner != pool->legacy && (cp_cu.StreamIsCapturing(stream, &capturing) || capturing)) owner = NULL;
+    if (pool->generation != cp_generation || pool->device < 0 || pthread_mutex_trylock(&pool->lock)) return NULL;
+    bool busy = pool->may_reset | pool->lost | pool->owes_trim | pool->owes_shrink | cp_backing_of(pool)->needs_repair;
+    cp_stream_name name = {.handle = stream, .device = pool->device};
+    cp_owner *owner = busy || cp_open_captures ? NULL : cp_owners_peek(&pool->order.owners, cp_stream_key(&name));
+    bool may_capture = stream > CU_STREAM_LEGACY_HANDLE;
+    if (owner && may_capture && (pool->in_driver || owner->stream->foreign || cp_is_capturing(stream))) owner = NULL;
     if (!owner) cp_pool_unlock(pool);
     return owner;
 }
 
-void cp_pool_poll(cp_pool *pool) {
-    if (cp_pool_lock_to_change(pool)) return;
-    cp_order_poll(&pool->order, NULL, NULL);
-    cp_order_watch_own_capture(&pool->order);
-    cp_pool_unlock(pool);
-}
-
 /* Allocating */
 
-static inline void observe(const cp_pool *pool, cp_action action, cp_block_info block) {
-    void (*observer)(const cp_event *) = atomic_load_explicit(&cp_observer, memory_order_acquire);
-    if (observer && pool->device >= 0)
-        observer(&(cp_event){action, pool, pool->device, block, pool->backing.held, pool->backing.host_held});
+static inline cp_block *new_block(cp_pool *pool, uint64_t size, cp_owner *owner, uint32_t site) {
+    cp_heap *heap = &cp_space_of(pool)->heap;
+    if (cp_heap_reserve(heap, 1)) return NULL;
+    cp_block *block = cp_heap_new_record(heap);
+    uint64_t rounded = cp_round_up(size, CP_ALIGNMENT);
+    *block = (cp_block){.size = rounded, .owner = owner, .site = site, .thread = cp_thread(), .padding = (uint16_t)(rounded - size)};
+    return block;
 }
 
-static inline void note_thread(cp_pool *pool, cp_span *block) {
-    uint32_t thread = cp_thread();
-    block->thread = thread % (1u << CP_THREAD_BITS);
-    if (thread == pool->last_thread || pool->device < 0) return;
-    pool->last_thread = thread;
-    cp_note_allocating_thread(pool->device);
+static inline void hand_out(cp_pool *pool, cp_block *block, uintptr_t stream) {
+    cp_owner *owner = block->owner;
+    owner->references++;
+    owner->live_bytes += block->size;
+    owner->peak_bytes = CP_MAX(owner->peak_bytes, owner->live_bytes);
+    pool->placer.live += block->size;
+    pool->peak_live = CP_MAX(pool->peak_live, pool->placer.live);
+    cp_policy_note_block(&pool->placer.policy, block->size, pool->placer.live);
+    if (pool->device >= 0) cp_note_thread(pool->device);
+    cp_pool_observe(pool, CP_ALLOCATED, (cp_block_info){block->address, block->size - block->padding, stream, block->site});
 }
 
-static inline void hand_out(cp_pool *pool, cp_span *block, uint64_t asked, uintptr_t stream, uint32_t site) {
-    uint64_t live = pool->counters.live_bytes + block->size;
-    pool->counters.live_bytes = live;
-    if (live > pool->counters.peak_live_bytes) pool->counters.peak_live_bytes = live;
-    cp_policy_note_live(&pool->policy, live);
-    block->padding = (block->size - asked) % CP_ALIGNMENT;
-    block->site = site;
-    observe(pool, CP_ALLOCATED, (cp_block_info){block->address, asked, stream, site});
-}
-
-cp_span *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, uint32_t site) {
+cp_block *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, uint32_t site) {
     cp_owner *owner = size < MOST_BYTES ? try_lock(pool, stream) : NULL;
     if (!owner) return NULL;
-    cp_request request = {cp_round_up(size, CP_ALIGNMENT), owner};
-    /* A loop often asks for the size that it has just freed. Taking that block back saves a merge and a split. */
-    cp_span *block = pool->just_freed;
-    if (block && block->size == request.size && block->owner == owner && block->zone != CP_ON_HOST) {
-        pool->just_freed = NULL;
-    } else {
-        cp_pool_finish_free(pool);
-        block = cp_place_fit(&pool->space, request);
-    }
+    cp_block *block = new_block(pool, size, owner, site);
     if (block) {
-        cp_set_first_owner(block, owner);
-        note_thread(pool, block);
-        pool->counters.hits++;
-        hand_out(pool, block, size, stream, site);
+        cp_request request = {.size = block->size, .lists = {&owner->list, &cp_space_of(pool)->idle}};
+        if (cp_place_cached(&pool->placer, &request, block) == CP_OK) {
+            pool->hits++;
+            hand_out(pool, block, stream);
+        } else {
+            cp_heap_drop_record(&cp_space_of(pool)->heap, block);
+            block = NULL;
+        }
     }
     cp_pool_unlock(pool);
     return block;
 }
 
-static cp_status allocate(cp_pool *pool, uint64_t size, const cp_caller *caller, cp_attempt attempt, cp_span **block) {
-    cp_request request = {cp_round_up(size, CP_ALIGNMENT), caller->capturing ? caller->graph : caller->stream};
-    if (pool->device < 0) request.owner = NULL;
-    /* Streams that come and go without ever missing must not be kept for good. */
-    if (pool->order.owners.count > 2 * pool->owners_at_poll + 64) {
-        cp_order_poll(&pool->order, caller, request.owner);
-        pool->owners_at_poll = pool->order.owners.count;
+/* Blocks that other streams freed may be waiting for a call that names this one. */
+static void mark_if_wanted(cp_stream *stream) {
+    cp_marker *marker = NULL;
+    if (stream->mark_wanted) cp_stream_cover(stream, stream->marks, true, &marker);
+    cp_marker_drop(marker);
+}
+
+/* Sets the block's owners and uses. It gets a reference to each owner, even after a failure. */
+static cp_status identify(cp_pool *pool, cp_block *block, cp_stream_name name) {
+    cp_owners *owners = &pool->order.owners;
+    block->untracked = name.any_stream;
+    if (name.any_stream || name.device < 0) return cp_owners_get_special(owners, 0, &block->owner);
+    cp_stream *stream;
+    cp_graph *graph = NULL;
+    CP_TRY(cp_stream_find(&name, true, &stream));
+    mark_if_wanted(stream);
+    cp_status status = cp_owners_get(owners, stream, NULL, &block->owner);
+    if (!status) status = cp_graph_of(stream, true, &graph);
+    if (!status && graph) status = cp_owners_get(owners, NULL, graph, &block->capture);
+    if (!status) status = cp_uses_add_graph(block, graph);
+    if (!status && pool->order.on_host) status = cp_uses_add(block, &name, false, true);
+    cp_graph_drop(graph);
+    cp_stream_drop(stream);
+    return status;
+}
+
+static cp_status place(cp_pool *pool, cp_block *block, cp_attempt attempt) {
+    bool had_warning = pool->placer.overflowed_bytes, had_refusal = cp_backing_of(pool)->refused_peers;
+    cp_request request = cp_request_for(pool, block);
+    cp_status status = cp_place_cached(&pool->placer, &request, block);
+    if (status != CP_NOT_CACHED) pool->hits += status == CP_OK;
+    if (status != CP_NOT_CACHED) return status;
+    status = cp_pool_miss(pool, block, attempt);
+    if ((!had_warning && pool->placer.overflowed_bytes) || (!had_refusal && cp_backing_of(pool)->refused_peers))
+        pool->has_warning = true;
+    return status;
+}
+
+static cp_status check_mapped(cp_pool *pool) {
+    if (!cp_backing_of(pool)->needs_repair) return CP_OK;
+    CP_ENTER(pool->device);
+    return cp_backing_repair(cp_backing_of(pool));
+}
+
+static cp_status allocate(cp_pool *pool, uint64_t size, cp_stream_name stream, uint32_t site, cp_attempt attempt,
+                          cp_block **result) {
+    if (size >= MOST_BYTES) return cp_fail(CP_TOO_LARGE, "no device is that large");
+    if (pool->device >= 0) CP_TRY(cp_adopt_context(pool->device, &stream.context_id));
+    CP_TRY(check_mapped(pool));
+    cp_pool_catch_up(pool);
+    cp_block *block = new_block(pool, size, NULL, site);
+    if (!block) return CP_NO_HOST_MEMORY;
+    cp_status status = identify(pool, block, stream);
+    if (!status) status = cp_uses_join_captures(block);
+    if (!status) status = place(pool, block, attempt);
+    if (block->owner) block->owner->references--;
+    if (status) {
+        if (block->capture) block->capture->references--;
+        cp_uses_clear(block);
+        cp_heap_drop_record(&cp_space_of(pool)->heap, block);
+        return status;
     }
-    *block = cp_place_fit(&pool->space, request);
-    if (!*block) return cp_pool_miss(pool, request, caller, attempt, block);
-    pool->counters.hits++;
+    if (cp_backing_of(pool)->kind == CP_PINNED) cp_adopt_context(cp_pool_working_device(pool), &stream.context_id);
+    hand_out(pool, block, stream.handle);
+    *result = block;
     return CP_OK;
 }
 
-cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream *stream, uint32_t site, cp_attempt attempt,
-                           cp_span **block) {
+cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream_name stream, uint32_t site, cp_attempt attempt,
+                           cp_block **block) {
     CP_TRY(cp_pool_lock_to_change(pool));
-    cp_caller caller = {0};
-    cp_status status = pool->device >= 0 ? cp_adopt_context(pool->device) : CP_OK;
-    if (!status) status = cp_caller_identify(&pool->order.owners, stream, &caller);
-    if (!status && size >= MOST_BYTES) status = cp_fail(CP_NO_MEMORY, "no device is that large");
-    if (!status) status = allocate(pool, size, &caller, attempt, block);
-    if (!status && pool->backing.kind == CP_PINNED) cp_adopt_context(cp_pool_working_device(pool));
-    if (!status) {
-        note_thread(pool, *block);
-        status = cp_order_begin(&pool->order, *block, &caller, stream->any_stream);
-    }
-    if (!status) cp_policy_note_straddle(&pool->policy, (*block)->straddles);
-    if (!status) hand_out(pool, *block, size, stream->handle, site);
-    pool->news = (pool->space.overflowed_bytes != 0) + 2 * (pool->backing.refused_peers != 0);
-    if (status == CP_NO_MEMORY || status == CP_UNSUPPORTED)
-        observe(pool, CP_FAILED, (cp_block_info){0, size, stream->handle, site});
-    cp_caller_leave(&caller);
+    cp_status status = allocate(pool, size, stream, site, attempt, block);
+    if (cp_is_shortage(status)) cp_pool_observe(pool, CP_FAILED, (cp_block_info){0, size, stream.handle, site});
     cp_pool_unlock(pool);
     return status;
 }
 
 /* Freeing */
 
-static inline void take_back(cp_pool *pool, cp_span *block, uintptr_t stream) {
-    if (block->straddles) {
-        cp_policy_note_straddle(&pool->policy, -1);
-        block->straddles = false;
-    }
-    pool->counters.live_bytes -= block->size;
-    observe(pool, CP_FREED, (cp_block_info){block->address, block->size - block->padding, stream, block->site});
-}
-
-bool cp_pool_try_free(cp_pool *pool, cp_span *block, uintptr_t stream) {
-    cp_owner *owner = try_lock(pool, stream);
+bool cp_pool_try_free(cp_pool *pool, cp_block *block, uintptr_t stream) {
+    cp_owner *owner = stream <= CU_STREAM_LEGACY_HANDLE || cp_may_call_cuda() ? try_lock(pool, stream) : NULL;
     if (!owner) return false;
-    bool simple = block->owner == owner && !block->uses && !block->any_stream &&
-                  cp_pool_spare_bytes(pool) + block->size <= pool->space.cache_limit;
+    bool simple = block->owner == owner && !block->uses && !block->untracked &&
+                  cp_pool_spare_bytes(pool) + block->size <= pool->placer.policy.cache_limit;
     if (simple) {
-        cp_pool_finish_free(pool);
-        /* Among many blocks the neighbours are cold. They are fetched while the caller goes on. */
-        __builtin_prefetch(block->previous, 1);
-        __builtin_prefetch(block->next, 1);
-        take_back(pool, block, stream);
-        cp_order_start_free(&pool->order, block);
-        pool->just_freed = block;
+        block->freed_on = stream;
+        cp_pool_note_free(pool, block);
+        cp_order_free_to_owner(&pool->order, block);
     }
     cp_pool_unlock(pool);
     return simple;
 }
 
-void cp_pool_free(cp_pool *pool, cp_span *block, cp_stream *streams, int count) {
-    if (cp_pool_lock(pool)) return;
-    uint64_t cache_limit = pool->space.cache_limit;
-    bool was_over = cp_pool_spare_bytes(pool) > cache_limit;
-    take_back(pool, block, streams[0].handle);
-    if (pool->may_reset) cp_pool_check_context(pool);
-    if (pool->lost) {
-        cp_order_discard(&pool->order, block);
-    } else {
-        cp_span *freed = cp_order_end(&pool->order, block, streams, count, pool->waiting);
-        if (cp_order_keeps_for_graph(&pool->order, freed)) pool->owes_trim = true;
-        /* A host pool leaves this to its misses, unless it is to cache nothing. */
-        bool enforced = pool->device >= 0 || !cache_limit;
-        if (enforced && cp_pool_spare_bytes(pool) > cache_limit)
-            cp_pool_enforce_cache_limit(pool, freed, was_over, streams);
-    }
+static bool try_to_check_context(cp_pool *pool) {
+    uint64_t context_id;
+    return pool->device < 0 || (!cp_context_id(pool->device, &context_id) && context_id == pool->context_id);
+}
+
+void cp_pool_free(cp_pool *pool, cp_block *block, const cp_stream_name *streams, int count) {
+    if (pool->generation != cp_generation) return;
+    bool ask = cp_may_call_cuda() && !pool->in_driver;
+    block->freed_on = count ? streams->handle : block->owner->stream ? block->owner->stream->handle : 0;
+    cp_uses_end(block, streams, count, pool->order.on_host, ask && try_to_check_context(pool));
+    cp_pool_queue_free(pool, block);
+    if (!ask || pthread_mutex_trylock(&pool->lock)) return;
+    cp_pool_finish_frees(pool);
+    if ((pool->owes_trim || pool->owes_shrink) && !cp_pool_check_context(pool)) cp_pool_catch_up(pool);
     cp_pool_unlock(pool);
 }
 
-cp_status cp_pool_record(cp_pool *pool, cp_span *block, uint64_t address, cp_stream *stream) {
+static cp_status record(cp_pool *pool, cp_block *block, uint64_t address, cp_stream_name name, bool valid_at_free) {
+    if (pool->may_reset || pool->lost) CP_TRY(cp_pool_check_context(pool));
+    if (!block) CP_TRY(cp_pool_find_block(pool, address, &block));
+    CP_TRY(cp_uses_add(block, &name, valid_at_free, pool->order.on_host));
+    for (const cp_use *use = block->uses; use; use = use->next)
+        if (use->stream && !use->stream->destroyed && use->stream->node.key == cp_stream_key(&name)) mark_if_wanted(use->stream);
+    return CP_OK;
+}
+
+cp_status cp_pool_record(cp_pool *pool, cp_block *block, uint64_t address, cp_stream_name stream, bool valid_at_free) {
+    cp_this_thread()->may_call_cuda = true;
     CP_TRY(cp_pool_lock(pool));
-    cp_caller caller = {0};
-    cp_status status = pool->may_reset || pool->lost ? cp_pool_check_context(pool) : CP_OK;
-    if (!status && !block) status = cp_pool_find_block(pool, address, &block);
-    if (!status) status = cp_caller_identify(&pool->order.owners, stream, &caller);
-    if (!status) status = cp_order_use(&pool->order, block, &caller);
-    if (!status && stream->any_stream) block->any_stream = true;
-    /* For the blocks that were recorded on it before, and freed under another stream. */
-    if (caller.stream) cp_order_mark(&pool->order, caller.stream);
-    cp_caller_leave(&caller);
+    cp_status status = record(pool, block, address, stream, valid_at_free);
     cp_pool_unlock(pool);
     return status;
 }
 
-void cp_pool_trust_holder(cp_pool *pool, cp_span *block) {
-    if (cp_pool_lock(pool)) return;
-    block->watched = true;
-    cp_pool_unlock(pool);
-}
-
-void *cp_pool_next_stream_ref(cp_pool *pool) {
-    if (pool->generation != cp_generation || pthread_mutex_trylock(&pool->lock)) return NULL;
-    void *stream_ref = cp_owners_next_stream_ref(&pool->order.owners);
-    cp_pool_unlock(pool);
-    return stream_ref;
-}
-
 /* Settings */
+
+void cp_pool_configure(cp_pool *pool, const cp_options *options) {
+    if (cp_pool_lock(pool)) return;
+    cp_policy *policy = &pool->placer.policy;
+    policy->slack = options->slack;
+    policy->move_budget = options->move_budget;
+    policy->cache_limit = options->cache_limit;
+    policy->overflow = options->overflow;
+    pool->always_compact = options->always_compact;
+    pool->owes_shrink = cp_pool_spare_bytes(pool) > options->cache_limit;
+    uint64_t share = (uint64_t)(options->limit_fraction * (double)cp_backing_of(pool)->total);
+    cp_space_of(pool)->limit = options->limit_fraction > 0 ? CP_MAX(1, share) : options->limit;
+    cp_pool_unlock(pool);
+}
 
 void cp_pool_set_limit(cp_pool *pool, uint64_t limit) {
     if (cp_pool_lock(pool)) return;
-    pool->space.limit = limit;
-    cp_policy_note_limit(&pool->policy, limit);
+    cp_space_of(pool)->limit = limit;
     cp_pool_unlock(pool);
 }
 
 void cp_pool_reset_peak(cp_pool *pool) {
     if (cp_pool_lock(pool)) return;
-    pool->counters.peak_live_bytes = pool->counters.live_bytes;
-    pool->space.peak_held = pool->backing.held;
+    pool->peak_live = pool->placer.live;
+    cp_backing_of(pool)->peak_held = cp_backing_of(pool)->held;
     cp_pool_unlock(pool);
 }
 
@@ -216,34 +225,19 @@ void cp_pool_expect_reset(cp_pool *pool) {
 
 static cp_status prepare(cp_pool *pool, const cp_options *options) {
     if (options->backend == CP_PINNED) CP_TRY(cp_driver_start());
-    CP_TRY(cp_backing_open(&pool->backing, options->backend, pool->device));
-    cp_policy_init(&pool->policy, options, pool->backing.page, pool->backing.total);
-    pool->order.heap = &pool->heap;
-    pool->order.device = pool->device;
-    cp_space *space = &pool->space;
-    space->heap = &pool->heap;
-    space->order = &pool->order;
-    space->backing = &pool->backing;
-    space->policy = &pool->policy;
-    space->cache_limit = options->cache_limit;
-    space->overflow = options->overflow;
-    uint64_t share = (uint64_t)(options->limit_fraction * (double)pool->backing.total);
-    cp_pool_set_limit(pool, options->limit_fraction > 0 ? CP_MAX(1, share) : options->limit);
+    CP_TRY(cp_backing_open(cp_backing_of(pool), options->backend, pool->device));
+    CP_TRY(cp_order_init(&pool->order, cp_space_of(pool), pool->device < 0));
+    cp_pool_configure(pool, options);
     if (pool->device < 0) return CP_OK;
-    pool->order.devices = cp_bit(pool->device);
-    CP_TRY(cp_context_open(pool->device, &pool->context_id));
-    cp_caller legacy; /* never left, so that it is never swept */
-    CP_TRY(cp_caller_identify(&pool->order.owners, &(cp_stream){.device = pool->device}, &legacy));
-    pool->legacy = legacy.stream;
-    return CP_OK;
+    CP_TRY(cp_context_retain(pool->device));
+    return cp_context_id(pool->device, &pool->context_id);
 }
 
 cp_status cp_pool_open(const cp_options *options, int device, cp_pool **result) {
     cp_pool *pool = cp_new(sizeof *pool);
     if (!pool) return CP_NO_HOST_MEMORY;
     pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->awake, NULL);
-    cp_heap_init(&pool->heap);
+    cp_space_init(cp_space_of(pool));
     pool->generation = cp_generation;
     pool->device = cp_is_host(options->backend) ? -1 : device;
     cp_status status = prepare(pool, options);
@@ -254,37 +248,22 @@ cp_status cp_pool_open(const cp_options *options, int device, cp_pool **result) 
     return status;
 }
 
-static bool release_everything(cp_pool *pool) {
-    if (cp_pool_check_context(pool) == CP_CONTEXT_LOST) {
-        cp_pool_salvage(pool);
-        return true;
-    }
-    /* Callers try again often while a graph keeps the pool open, and that must not cost a wait each time. */
-    const cp_backing *backing = &pool->backing;
-    bool can_shrink = !backing->chunk_count || backing->deferred_count || cp_releasable(&pool->space, false);
-    if (can_shrink && cp_pool_holds_spare(pool)) cp_pool_shrink(pool, NULL, NULL, 0);
-    return !cp_pool_holds_spare(pool) && cp_timeline_clear(&pool->order.timeline);
-}
-
 bool cp_pool_close(cp_pool *pool) {
     if (cp_pool_lock(pool)) return false;
-    cp_owners *owners = &pool->order.owners;
-    bool closed = !pool->counters.live_bytes && release_everything(pool);
-    if (closed) {
-        pool->legacy = NULL;
-        for (cp_owner *owner = owners->all; owner; owner = owner->next) owner->references = owner->free_list.bytes = 0;
-        cp_owners_sweep(owners, pool->lost);
-        closed = !owners->count;
-    }
+    cp_space *space = cp_space_of(pool);
+    cp_status status = pool->placer.live ? CP_NO_MEMORY : cp_pool_check_context(pool);
+    if (status == CP_CONTEXT_LOST) cp_pool_salvage(pool);
+    if (!status) cp_pool_shrink(pool, 0, NULL);
+    bool empty = space->heap.ring.next == &space->heap.ring && !space->lanes.count && !cp_pool_spare_bytes(pool);
+    if (empty) cp_fence_drop(&pool->order.fence);
     cp_pool_unlock(pool);
-    return closed;
+    return empty && cp_markers_clear();
 }
 
 void cp_pool_destroy(cp_pool *pool) {
-    cp_owners_destroy(&pool->order.owners);
-    cp_heap_destroy(&pool->heap);
-    cp_backing_destroy(&pool->backing);
-    pthread_cond_destroy(&pool->awake);
+    cp_order_destroy(&pool->order);
+    cp_run_cache_clear(&pool->placer.runs);
+    cp_space_destroy(cp_space_of(pool));
     pthread_mutex_destroy(&pool->lock);
     free(pool);
 }

@@ -4,8 +4,10 @@
 
 struct cp_registry {
     _Atomic(cp_pool *) pools[CP_MAX_DEVICES]; /* written once each, under the write lock */
-    cp_options options;
+    cp_backend backend;
+    cp_options options; /* under the lock */
     pthread_rwlock_t lock;
+    cp_registry *next_listed;
     cp_registry *next; /* for whoever keeps a list of registries */
 };
 
@@ -17,6 +19,9 @@ static inline cp_pool *cp_registry_peek(cp_registry *registry, int device) {
                                              : NULL;
 }
 
-/* As cp_pool_close, for every pool. Once it returns true, collect the stream references and destroy the registry. */
+/* Calls `visit` for every pool of every registry. None is closed meanwhile. */
+void cp_for_each_pool(void (*visit)(cp_pool *pool, int argument), int argument);
+
+/* As cp_pool_close, for every pool. Once it returns true, destroy the registry. */
 bool cp_registry_close(cp_registry *registry);
 void cp_registry_destroy(cp_registry *registry);

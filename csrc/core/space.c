@@ -1,208 +1,123 @@
 #include "space.h"
 
-static cp_status check_limit(const cp_space *space, uint64_t more) {
-    return more <= cp_space_room(space) ? CP_OK : cp_fail(CP_NO_MEMORY, "the pool's limit was reached");
+void cp_space_init(cp_space *space) {
+    cp_heap_init(&space->heap);
+    space->lanes.backing = &space->backing;
 }
 
-static void note_held(cp_space *space) { space->peak_held = CP_MAX(space->peak_held, space->backing->held); }
-
-/* Takes free addresses out of use until the latest deferred unmap, which is theirs, has been carried out. */
-static cp_span *make_stale(cp_space *space, cp_span *from, uint64_t address, uint64_t size) {
-    cp_span *span = cp_heap_take(space->heap, from, address, size);
-    span->state = CP_STALE;
-    space->backing->last_deferred->stale = span;
-    return span;
-}
-
-static cp_span *relabel(cp_space *space, cp_span *from, uint64_t address, uint64_t size, int zone, cp_free_list *list,
-                        uint64_t freed_at) {
-    cp_span *span = cp_heap_take(space->heap, from, address, size);
-    span->zone = zone;
-    return cp_heap_put(space->heap, span, list, freed_at);
+void cp_space_destroy(cp_space *space) {
+    cp_lanes_destroy(&space->lanes);
+    cp_backing_destroy(&space->backing);
+    cp_heap_destroy(&space->heap);
 }
 
 /* Getting memory */
 
-cp_status cp_space_find_hole(cp_space *space, uint64_t size, cp_span **hole) {
-    int zone = cp_policy_zone(space->policy, size);
-    *hole = cp_list_find(&space->holes, zone, size, 0);
-    if (*hole) return CP_OK;
-    if (!cp_heap_reserve(space->heap, 2)) return CP_NO_HOST_MEMORY;
-    uint64_t address, wish = cp_policy_reservation(space->policy, size, space->backing->reserved);
-    CP_TRY(cp_backing_reserve(space->backing, size, wish, &address, &size));
-    *hole = cp_heap_add(space->heap, address, size, zone, &space->holes);
+cp_status cp_space_find_hole(cp_space *space, cp_zone zone, uint64_t size, uint64_t wish, cp_span **hole) {
+    *hole = cp_list_descend(&space->holes, zone, NULL);
+    if (*hole && (*hole)->size >= size) return CP_OK;
+    uint64_t address;
+    CP_TRY(cp_heap_reserve(&space->heap, 2));
+    CP_TRY(cp_backing_reserve(&space->backing, size, wish, &address, &size));
+    *hole = cp_heap_add(&space->heap, address, size, zone, &space->holes);
     return CP_OK;
 }
 
-/* A mapping that could not be given access is still there. */
-static void retire_failed_mapping(cp_space *space, size_t deferred_before, cp_span *hole) {
-    const cp_deferred *entry = space->backing->last_deferred;
-    if (space->backing->deferred_count > deferred_before && entry->address)
-        make_stale(space, hole, entry->address, entry->size);
-}
-
-cp_status cp_space_create(cp_space *space, cp_span **span, uint64_t address, uint64_t size, int zone) {
-    if (zone != CP_ON_HOST) CP_TRY(check_limit(space, size));
-    if (!cp_heap_reserve(space->heap, 2)) return CP_NO_HOST_MEMORY;
-    size_t deferred = space->backing->deferred_count;
-    cp_status status = cp_backing_create(space->backing, address, size, zone == CP_ON_HOST);
-    note_held(space);
-    if (status)
-        retire_failed_mapping(space, deferred, *span);
-    else
-        *span = relabel(space, *span, address, size, zone, &space->order->idle, 0);
-    return status;
-}
-
-cp_status cp_space_move(cp_space *space, cp_span **span, uint64_t address, int zone, cp_chunk *chunk, cp_span *from,
-                        cp_free_list *list) {
-    if (!cp_heap_reserve(space->heap, 4)) return CP_NO_HOST_MEMORY;
-    size_t deferred = space->backing->deferred_count;
-    uint64_t old_address = chunk->extent.address, size = chunk->extent.size;
-    cp_status status = cp_backing_move(space->backing, chunk, address);
+cp_status cp_space_add(cp_space *space, cp_chunk *chunk, uint64_t address, cp_free_list *list) {
+    cp_mapping *home;
+    cp_status status = cp_heap_reserve(&space->heap, 2);
+    if (!status) status = cp_backing_map(&space->backing, chunk, address, &home);
     if (status) {
-        retire_failed_mapping(space, deferred, *span);
+        cp_backing_discard(&space->backing, chunk);
         return status;
     }
-    uint64_t freed_at = make_stale(space, from, old_address, size)->freed_at;
-    *span = relabel(space, *span, address, size, zone, list, freed_at);
+    cp_backing_set_home(&space->backing, chunk, address);
+    cp_span *span = cp_heap_take(&space->heap, cp_heap_range_at(&space->heap, address), address, chunk->size);
+    if (span->segment_zone == CP_SMALL) space->small_held += chunk->size;
+    cp_heap_put(&space->heap, span, list, 0);
     return CP_OK;
 }
 
-cp_status cp_space_allocate(cp_space *space, uint64_t size, int zone, cp_span **span) {
-    uint64_t address;
-    CP_TRY(check_limit(space, size));
-    if (!cp_heap_reserve(space->heap, 2)) return CP_NO_HOST_MEMORY;
-    CP_TRY(cp_backing_allocate(space->backing, size, &address));
-    note_held(space);
-    *span = cp_heap_add(space->heap, address, size, zone, &space->order->idle);
+cp_status cp_space_allocate(cp_space *space, uint64_t size, cp_zone zone, cp_free_list *list, cp_span **range) {
+    cp_chunk *chunk;
+    CP_TRY(cp_heap_reserve(&space->heap, 2));
+    CP_TRY(cp_backing_allocate(&space->backing, size, &chunk));
+    if (zone == CP_SMALL) space->small_held += size;
+    *range = cp_heap_add(&space->heap, chunk->address, size, zone, list);
     return CP_OK;
 }
 
-/* Moves the first device chunk's part of the range to its home zone. False if there is none. */
-static bool sort_range(cp_space *space, cp_span *range) {
-    for (uint64_t at = range->address; at < cp_end(range);) {
-        const cp_chunk *chunk = cp_chunk_at(space->backing, at);
-        uint64_t end = CP_MIN(cp_end(&chunk->extent), cp_end(range));
-        if (!chunk->on_host) {
-            if (!cp_heap_reserve(space->heap, 2)) return false;
-            relabel(space, range, at, end - at, range->home_zone, range->list, range->freed_at);
-            return true;
-        }
-        at = end;
+/* Giving memory back */
+
+void cp_space_put(cp_space *space, cp_block *block, cp_free_list *list) {
+    for (cp_span *piece = block->pieces, *next; piece; piece = next) {
+        next = piece->next_piece;
+        cp_heap_put(&space->heap, piece, list, block->freed_at);
     }
-    return false;
+    if (block->lane) {
+        block->lane->blocks--;
+        block->lane->freed_at = CP_MAX(block->lane->freed_at, block->freed_at);
+    }
+    cp_heap_drop_record(&space->heap, block);
 }
-
-static void sort_list(cp_space *space, cp_free_list *list) {
-    cp_span *range = cp_list_find(list, CP_ON_HOST, 0, 0);
-    while (range) range = sort_range(space, range) ? cp_list_find(list, CP_ON_HOST, 0, 0) : cp_list_after(range);
-}
-
-void cp_space_sort_host_zone(cp_space *space, cp_owner *owner) {
-    sort_list(space, &space->order->idle);
-    if (owner) sort_list(space, &owner->free_list);
-}
-
-/* Deferred unmaps */
 
 cp_span *cp_space_make_hole(cp_space *space, cp_span *span) {
-    span->zone = span->home_zone;
-    span->seam = false;
-    return cp_heap_put(space->heap, span, &space->holes, 0);
+    if (span->segment_zone == CP_SMALL) space->small_held -= span->size;
+    span->zone = span->segment_zone;
+    return cp_heap_put(&space->heap, span, &space->holes, 0);
 }
 
-void cp_space_note_wait(cp_space *space) { space->safe_unmaps = space->backing->deferred_count; }
-
-static cp_status undo(cp_space *space, cp_deferred *previous) {
-    cp_span *stale;
-    CP_TRY(cp_backing_undo(space->backing, previous, &stale));
-    space->safe_unmaps--;
-    if (stale) cp_space_make_hole(space, stale);
-    return CP_OK;
+static bool passes(const cp_space *space, const cp_span *span, cp_range_test *test, const void *context) {
+    return span->list && !cp_is_hole(space, span) && test(context, span);
 }
 
-cp_status cp_space_unmap_deferred(cp_space *space, size_t most) {
-    for (; most && space->safe_unmaps; most--) CP_TRY(undo(space, NULL));
-    return CP_OK;
+cp_chunk *cp_space_find_free_chunk(const cp_space *space, uint64_t address, cp_range_test *test,
+                                   const void *context) {
+    const cp_span *range = cp_heap_range_from(&space->heap, address);
+    for (; range; range = cp_heap_range_from(&space->heap, cp_end(range))) {
+        if (!passes(space, range, test, context)) continue;
+        cp_chunk *chunk = cp_chunk_from(&space->backing, CP_MAX(address, range->address));
+        if (!chunk || chunk->address >= cp_end(range)) continue;
+        const cp_span *last = range;
+        while (cp_end(last) < cp_chunk_end(chunk) && passes(space, last->next, test, context)) last = last->next;
+        if (cp_end(last) >= cp_chunk_end(chunk)) return chunk;
+    }
+    return NULL;
 }
 
-/* A chunk's memory goes back to the device only with its last mapping. */
-static cp_status unmap_old_places(cp_space *space, const cp_chunk *chunk) {
-    cp_deferred *previous = NULL;
-    for (cp_deferred *entry = space->backing->deferred_unmaps, *next; entry; entry = next) {
-        next = entry->next;
-        if (entry->owns_handle || entry->handle == chunk->handle)
-            CP_TRY(undo(space, previous));
-        else
-            previous = entry;
+static void discard(cp_space *space, cp_chunk *chunk) {
+    cp_heap *heap = &space->heap;
+    cp_span *span = cp_heap_take(heap, cp_heap_range_at(heap, chunk->address), chunk->address, chunk->size);
+    span = cp_space_make_hole(space, span);
+    if (chunk->base) cp_heap_remove(heap, cp_heap_take(heap, span, span->address, span->size));
+    cp_lanes_remove_chunk(&space->lanes, chunk);
+    cp_backing_discard(&space->backing, chunk);
+}
+
+cp_status cp_space_release(cp_space *space, uint64_t keep, cp_range_test *test, const void *context) {
+    cp_backing *backing = &space->backing;
+    CP_TRY(cp_backing_flush(backing));
+    for (uint64_t address = 0; backing->held + backing->host_held > keep;) {
+        cp_chunk *chunk = cp_space_find_free_chunk(space, address, test, context);
+        if (!chunk) break;
+        address = cp_chunk_end(chunk);
+        CP_TRY(cp_heap_reserve(&space->heap, 2));
+        discard(space, chunk);
+        CP_TRY(cp_backing_flush(backing));
+    }
+    return cp_space_sweep(space);
+}
+
+cp_status cp_space_sweep(cp_space *space) {
+    CP_TRY(cp_lanes_sweep(&space->lanes));
+    for (cp_zone zone = 0; zone < CP_ZONES; zone++) {
+        for (cp_span *hole = cp_list_descend(&space->holes, zone, NULL), *next; hole; hole = next) {
+            next = cp_list_descend(&space->holes, zone, hole);
+            if (!cp_is_whole_segment(hole)) continue;
+            CP_TRY(cp_heap_reserve(&space->heap, 1));
+            CP_TRY(cp_backing_unreserve(&space->backing, hole->address, hole->size));
+            cp_heap_remove(&space->heap, cp_heap_take(&space->heap, hole, hole->address, hole->size));
+        }
     }
     return CP_OK;
-}
-
-/* Releasing */
-
-static bool is_idle_to(const cp_space *space, const cp_span *span, uint64_t end) {
-    while (cp_is_idle(space, span) && cp_end(span) < end) span = span->next;
-    return cp_is_idle(space, span);
-}
-
-/* Removes a taken span that is a whole segment, and returns the span before it. */
-static cp_span *remove_segment(cp_space *space, cp_span *span) {
-    cp_span *before = span->previous->previous;
-    cp_heap_remove(space->heap, span);
-    return before;
-}
-
-/* Releases the first wholly idle chunk that starts in `*span`, which becomes the span to go on from. */
-static cp_status release_in(cp_space *space, cp_span **span, bool device_only) {
-    cp_chunk *chunk = cp_chunk_from(space->backing, (*span)->address);
-    while (chunk && device_only && chunk->on_host && chunk->extent.address < cp_end(*span))
-        chunk = cp_chunk_from(space->backing, cp_end(&chunk->extent));
-    if (!chunk || chunk->extent.address >= cp_end(*span) || !is_idle_to(space, *span, cp_end(&chunk->extent)))
-        return CP_OK;
-    cp_chunk released = *chunk;
-    if (!cp_heap_reserve(space->heap, 2)) return CP_NO_HOST_MEMORY;
-    CP_TRY(unmap_old_places(space, chunk));
-    CP_TRY(cp_backing_release(space->backing, chunk));
-    cp_span *taken = cp_heap_take(space->heap, *span, released.extent.address, released.extent.size);
-    *span = released.base ? remove_segment(space, taken) : cp_space_make_hole(space, taken);
-    return CP_OK;
-}
-
-cp_status cp_space_release(cp_space *space, uint64_t keep, bool device_only) {
-    cp_backing *backing = space->backing;
-    cp_space_note_wait(space);
-    if (!keep) CP_TRY(cp_space_unmap_deferred(space, SIZE_MAX));
-    CP_FOR_EACH_SPAN (span, space->heap) {
-        bool over = backing->held + (device_only ? 0 : backing->host_held) > keep;
-        if (over && cp_is_idle(space, span)) CP_TRY(release_in(space, &span, device_only));
-        if (!cp_is_hole(space, span) || !cp_is_whole_segment(span)) continue;
-        CP_TRY(cp_backing_unreserve(backing, span->address, span->size));
-        span = remove_segment(space, cp_heap_take(space->heap, span, span->address, span->size));
-    }
-    return CP_OK;
-}
-
-bool cp_is_reclaimable(const cp_space *space, const cp_span *span) {
-    return span->state != CP_LIVE && cp_is_mapped(space, span) && !cp_order_keeps_for_graph(space->order, span);
-}
-
-uint64_t cp_releasable_around(const cp_space *space, cp_span **span, bool device_only) {
-    const cp_span *first = *span;
-    if (!cp_is_reclaimable(space, first)) return 0;
-    while (cp_is_reclaimable(space, first->previous)) first = first->previous;
-    while (cp_is_reclaimable(space, (*span)->next)) *span = (*span)->next;
-    uint64_t bytes = 0;
-    const cp_chunk *chunk = cp_chunk_from(space->backing, first->address);
-    for (; chunk && cp_end(&chunk->extent) <= cp_end(*span);
-         chunk = cp_chunk_from(space->backing, cp_end(&chunk->extent)))
-        if (!device_only || !chunk->on_host) bytes += chunk->extent.size;
-    return bytes;
-}
-
-uint64_t cp_releasable(const cp_space *space, bool device_only) {
-    uint64_t bytes = 0;
-    CP_FOR_EACH_SPAN (span, space->heap) bytes += cp_releasable_around(space, &span, device_only);
-    return bytes;
 }

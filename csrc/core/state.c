@@ -1,98 +1,147 @@
 #include "state.h"
 
-#include "../platform/devices.h"
+_Atomic(void (*)(const cp_event *)) cp_observer;
+_Atomic(uint32_t (*)(void)) cp_site_of_caller;
+
+/* Frees */
+
+void cp_pool_note_free(cp_pool *pool, const cp_block *block) {
+    pool->placer.live -= block->size;
+    cp_block_info info = {block->address, block->size - block->padding, block->freed_on, block->site};
+    cp_pool_observe(pool, CP_FREED, info);
+}
+
+void cp_pool_finish_frees(cp_pool *pool) {
+    if (!pool->freed) return;
+    cp_block *oldest = NULL;
+    for (cp_block *block = atomic_exchange(&pool->freed, NULL), *next; block; block = next) {
+        next = block->next;
+        block->next = oldest;
+        oldest = block;
+    }
+    for (cp_block *block = oldest, *next; block; block = next) {
+        next = block->next;
+        cp_pool_note_free(pool, block);
+        cp_order_free(&pool->order, block);
+    }
+    if (cp_pool_spare_bytes(pool) > pool->placer.policy.cache_limit) pool->owes_shrink = true;
+}
+
+void cp_pool_queue_free(cp_pool *pool, cp_block *block) {
+    block->next = pool->freed;
+    while (!atomic_compare_exchange_weak(&pool->freed, &block->next, block)) continue;
+    if (pthread_mutex_trylock(&pool->lock) == 0) cp_pool_unlock(pool);
+}
+
+/* The lock */
+
+void cp_pool_unlock(cp_pool *pool) {
+    do {
+        cp_pool_finish_frees(pool);
+        pthread_mutex_unlock(&pool->lock);
+    } while (pool->freed && pthread_mutex_trylock(&pool->lock) == 0);
+}
+
+static cp_status repair(cp_pool *pool) {
+    CP_ENTER(pool->device);
+    return cp_backing_repair(cp_backing_of(pool));
+}
 
 cp_status cp_pool_lock(cp_pool *pool) {
     if (pool->generation != cp_generation) return cp_fail_forked();
     pthread_mutex_lock(&pool->lock);
-    cp_pool_finish_free(pool);
+    cp_pool_finish_frees(pool);
+    if (cp_backing_of(pool)->needs_repair && cp_may_call_cuda() && !cp_pool_check_context(pool)) repair(pool);
     return CP_OK;
 }
 
 cp_status cp_pool_check_context(cp_pool *pool) {
-    cp_status status = pool->lost ? CP_CONTEXT_LOST : CP_OK;
-    if (!status && pool->device >= 0) status = cp_context_check(pool->device, pool->context_id);
-    if (status != CP_CONTEXT_LOST) return status;
-    pool->lost = true;
-    return cp_fail(status,
+    uint64_t context_id = pool->context_id;
+    if (!pool->lost && pool->device >= 0) CP_TRY(cp_context_id(pool->device, &context_id));
+    pool->lost |= context_id != pool->context_id;
+    if (!pool->lost) return CP_OK;
+    return cp_fail(CP_CONTEXT_LOST,
                    "the CUDA context was reset, as numba.cuda.close() does, and this pool's memory went with it. "
                    "Drop its arrays and make a new pool");
 }
 
 cp_status cp_pool_lock_to_change(cp_pool *pool) {
+    cp_this_thread()->may_call_cuda = true; /* or the caller would not ask for this */
     CP_TRY(cp_pool_lock(pool));
-    while (pool->waiting) pthread_cond_wait(&pool->awake, &pool->lock);
-    cp_pool_finish_free(pool);
     cp_status status = cp_pool_check_context(pool);
     if (status) cp_pool_unlock(pool);
     return status;
 }
 
 /* Pinned memory belongs to no device, but the calls for it need some context. Prefer one that exists. */
-int cp_pool_working_device(const cp_pool *pool) {
-    if (pool->backing.kind != CP_PINNED) return pool->device;
+int cp_pool_working_device(cp_pool *pool) {
+    if (cp_backing_of(pool)->kind != CP_PINNED) return pool->device;
     int current = cp_current_device();
     uint64_t active = current < 0 ? cp_active_devices() : 0;
     return current >= 0 ? current : active ? __builtin_ctzll(active) : 0;
 }
 
-cp_status cp_pool_find_block(cp_pool *pool, uint64_t address, cp_span **block) {
-    CP_FOR_EACH_SPAN (span, &pool->heap) {
-        *block = span;
-        if (span->state == CP_LIVE && address - span->address < span->size) return CP_OK;
+cp_status cp_pool_find_block(cp_pool *pool, uint64_t address, cp_block **result) {
+    CP_FOR_EACH_SPAN (span, &cp_space_of(pool)->heap) {
+        cp_block *block = *result = cp_block_starting_with(span);
+        if (block && block->state == CP_LIVE && address - block->address < block->size) return CP_OK;
     }
     return cp_fail(CP_BAD_POINTER, "%#llx is not in a live block of this pool", (unsigned long long)address);
 }
 
-/* The lock is let go during a wait, because a host callback on one of the streams may free a block. */
+/* Waiting */
+
+/* Other threads must be able to go on, as the GPU may be waiting for work that they have yet to queue. */
 static void begin_wait(cp_pool *pool) {
-    pool->waiting = true;
+    pool->in_driver++;
     cp_pool_unlock(pool);
 }
 
-static void end_wait(cp_pool *pool, cp_status status) {
+static cp_status end_wait(cp_pool *pool, cp_status status, uint64_t tick) {
     pthread_mutex_lock(&pool->lock);
-    pool->waiting = false;
-    pool->counters.waits += status == CP_OK;
-    pthread_cond_broadcast(&pool->awake);
-}
-
-cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices, const cp_owner *only) {
-    cp_order *order = &pool->order;
-    if (!pool->lost) CP_TRY(cp_owners_check_no_capture(&order->owners, false));
-    uint64_t tick = order->tick, active;
-    CP_TRY(cp_find_active_devices(&active));
-    devices &= active; /* a wait must not bring back a context that was reset */
-    if (devices) {
-        begin_wait(pool);
-        cp_status status = cp_wait_for(devices);
-        if (!status && pool->device >= 0) cp_wait_briefly_for(active & ~devices);
-        end_wait(pool, status);
-        CP_TRY(status);
-    }
-    cp_order_synced(order, tick, only);
-    cp_space_note_wait(&pool->space);
+    pool->in_driver--;
+    cp_pool_finish_frees(pool);
+    CP_TRY(status);
+    pool->waits++;
+    cp_order_advance(&pool->order, tick);
+    cp_order_collect_graphs(&pool->order);
+    cp_order_settle(&pool->order);
     return CP_OK;
 }
 
-cp_status cp_pool_wait(cp_pool *pool, const cp_caller *caller, const cp_owner *only) {
-    if (caller && caller->capturing) return CP_CAPTURING;
-    uint64_t devices;
-    CP_TRY(cp_order_find_devices(&pool->order, cp_pool_working_device(pool), &devices));
-    return cp_pool_wait_for(pool, devices, only);
+cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices) {
+    cp_pool_finish_frees(pool);
+    uint64_t tick = pool->order.tick;
+    begin_wait(pool);
+    return end_wait(pool, devices ? cp_wait_for(devices) : CP_OK, tick);
 }
 
-/* Only a poll or a wait forgets an owner, so the timeline outlasts this one. A free may record the fence's event again
- * meanwhile, which can only make the wait longer. */
-bool cp_pool_wait_for_fence(cp_pool *pool, const cp_caller *caller) {
-    cp_timeline *timeline = cp_order_oldest_timeline(&pool->order);
-    if (!timeline) return false;
-    cp_fence fence = timeline->fences[0];
+cp_status cp_pool_wait(cp_pool *pool) {
+    uint64_t devices, active;
+    if (cp_open_captures) return CP_CAPTURING;
+    cp_pool_finish_frees(pool);
+    uint64_t tick = pool->order.tick, known = pool->order.devices;
+    begin_wait(pool);
+    cp_status status = cp_find_devices_to_await(pool->device, &devices);
+    if (!status) status = cp_find_active_devices(&active); /* a wait must not bring back a context that was reset */
+    if (!status) status = cp_wait_for((devices | known) & active);
+    return end_wait(pool, status, tick);
+}
+
+cp_status cp_pool_wait_for_fence(cp_pool *pool) {
+    if (!pool->order.fence.devices) return CP_OK;
+    cp_fence fence = cp_fence_share(&pool->order.fence);
+    uint64_t tick = pool->order.fence_tick;
     begin_wait(pool);
     cp_status status = cp_fence_wait(&fence);
-    end_wait(pool, status);
-    if (status) return false;
-    cp_timeline_advance(timeline, fence.tick);
-    cp_order_poll(&pool->order, caller, NULL);
-    return true;
+    cp_fence_drop(&fence);
+    return end_wait(pool, status, tick);
+}
+
+cp_status cp_pool_wait_for_marker(cp_pool *pool, cp_marker *marker) {
+    cp_marker_share(marker);
+    begin_wait(pool);
+    cp_status status = cp_marker_wait(marker);
+    cp_marker_drop(marker);
+    return end_wait(pool, status, 0);
 }

@@ -1,60 +1,74 @@
-/* What a pool consists of, its lock, and the waits during which that lock is let go. */
+/* What a pool consists of, and its lock.
+ *
+ * A free never waits for the lock, since the holder may be waiting for the GPU, and the GPU for the host callback that
+ * is freeing. It puts its block on `freed`, and the holder finishes those frees before it lets go. */
 #pragma once
-#include "space.h"
+#include "observer.h"
+#include "order.h"
+#include "placement.h"
 
-#include <pthread.h>
-
-/* counters.live_bytes == the sizes of the live spans <= backing.held + backing.host_held */
 struct cp_pool {
     pthread_mutex_t lock;
     unsigned generation;
-    bool waiting;   /* a thread has let go of the lock to wait for the GPU: frees go on, all else waits for `awake` */
-    bool may_reset; /* the context may be reset at any time */
-    bool lost;      /* it was */
-    bool owes_trim; /* cache_limit could not be enforced when it was passed */
-    int device;     /* -1 for host memory */
-    uint32_t last_thread;
-    atomic_uint news, reported_news; /* what the user should be warned of, and what has been passed on */
-    cp_owner *legacy;
-    cp_span *just_freed; /* not yet on its free list; always NULL for whoever got the lock from a function here */
+    int device; /* -1 for host memory */
+    _Atomic(cp_block *) freed;
+    atomic_int in_driver; /* the threads that are getting or releasing memory, or waiting for the GPU */
+    bool may_reset;       /* the context may be reset at any time */
+    bool lost;            /* it was */
+    bool owes_trim;       /* one was asked for during a capture */
+    bool owes_shrink;     /* cache_limit could not be enforced when it was passed */
+    bool always_compact;
+    atomic_bool has_warning; /* a block has overflowed for the first time, or a peer was refused access */
     uint64_t context_id;
-    uint64_t known_overflow; /* up to these host bytes, a request overflows without the caller's making room first */
-    size_t owners_at_poll;
-    cp_counters counters;
-    cp_heap heap;
-    cp_policy policy;
-    cp_backing backing;
-    pthread_cond_t awake;
+    uint64_t known_overflow; /* up to these host bytes, a request overflows without any attempt to make room */
+    uint64_t peak_live, hits, misses, waits, copied_bytes;
     cp_order order;
-    cp_space space;
+    cp_placer placer;
 };
 
-static inline uint64_t cp_pool_spare_bytes(const cp_pool *pool) {
-    return pool->backing.held + pool->backing.host_held - pool->counters.live_bytes;
+static inline cp_space *cp_space_of(cp_pool *pool) { return &pool->placer.space; }
+static inline cp_backing *cp_backing_of(cp_pool *pool) { return &pool->placer.space.backing; }
+
+static inline uint64_t cp_pool_spare_bytes(cp_pool *pool) {
+    return cp_backing_of(pool)->held + cp_backing_of(pool)->host_held - pool->placer.live;
 }
 
-static inline void cp_pool_finish_free(cp_pool *pool) {
-    if (pool->just_freed) cp_order_finish_free(&pool->order, pool->just_freed);
-    pool->just_freed = NULL;
+static inline void cp_pool_observe(cp_pool *pool, cp_action action, cp_block_info block) {
+    void (*observer)(const cp_event *) = atomic_load_explicit(&cp_observer, memory_order_acquire);
+    const cp_backing *backing = cp_backing_of(pool);
+    if (observer && pool->device >= 0)
+        observer(&(cp_event){action, pool, pool->device, block, backing->held, backing->host_held});
 }
 
 /* It fails in a forked child. */
 cp_status cp_pool_lock(cp_pool *pool);
 /* For whatever may get or release memory. It also fails if the context was reset. */
 cp_status cp_pool_lock_to_change(cp_pool *pool);
-static inline void cp_pool_unlock(cp_pool *pool) { pthread_mutex_unlock(&pool->lock); }
+void cp_pool_unlock(cp_pool *pool);
+/* Hands a block whose uses have ended to the lock's holder, or frees it now if there is none. */
+void cp_pool_queue_free(cp_pool *pool, cp_block *block);
 
 /* The rest need the lock. */
 
+/* Counts the block as no longer live. */
+void cp_pool_note_free(cp_pool *pool, const cp_block *block);
+void cp_pool_finish_frees(cp_pool *pool);
 cp_status cp_pool_check_context(cp_pool *pool);
 /* The device whose context the pool's calls need; -1 for none. */
-int cp_pool_working_device(const cp_pool *pool);
+int cp_pool_working_device(cp_pool *pool);
 /* The live block that contains `address`. */
-cp_status cp_pool_find_block(cp_pool *pool, uint64_t address, cp_span **block);
-/* Waits for all work that may touch the pool's memory, and makes what was freed idle. With `only`, the other streams
- * keep their free lists. */
-cp_status cp_pool_wait(cp_pool *pool, const cp_caller *caller, const cp_owner *only);
-/* The same, for a caller that knows the devices. The other active ones get only a brief wait. */
-cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices, const cp_owner *only);
-/* Waits for the oldest fence, which a capture allows. False if there is none, or the driver fails. */
-bool cp_pool_wait_for_fence(cp_pool *pool, const cp_caller *caller);
+cp_status cp_pool_find_block(cp_pool *pool, uint64_t address, cp_block **block);
+/* The block that this span is the first piece of, or NULL. */
+static inline cp_block *cp_block_starting_with(const cp_span *span) {
+    return cp_is_taken(span) && span->block && span->block->pieces == span ? span->block : NULL;
+}
+
+/* These let go of the lock while they wait, and then advance `done`. */
+
+/* Waits for the GPU, as cudaFree does. CP_CAPTURING if that would spoil a capture. */
+cp_status cp_pool_wait(cp_pool *pool);
+cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices);
+/* Waits for the pool's fence, if it has one. A capture allows that. */
+cp_status cp_pool_wait_for_fence(cp_pool *pool);
+/* Waits for one marker, which advances nothing. */
+cp_status cp_pool_wait_for_marker(cp_pool *pool, cp_marker *marker);

@@ -1,32 +1,90 @@
 #include "trim.h"
 
-bool cp_pool_holds_spare(const cp_pool *pool) {
-    return cp_pool_spare_bytes(pool) || pool->backing.deferred_count || pool->space.holes.bytes;
+typedef struct {
+    cp_pool *pool;
+    uint64_t until;
+    const cp_owner *only;
+} release_rule;
+
+static bool may_release(const void *context, const cp_span *range) {
+    const release_rule *rule = context;
+    if (range->freed_at > rule->until) return false;
+    if (range->list == &cp_space_of(rule->pool)->idle) return true;
+    const cp_owner *owner = cp_owner_of(range->list);
+    return !owner->graph && (!rule->only || owner == rule->only);
 }
 
-cp_status cp_pool_release(cp_pool *pool, uint64_t keep, bool device_only) {
-    cp_status status = cp_captures_hold() ? CP_OK : cp_space_release(&pool->space, keep, device_only);
+bool cp_is_reclaimable(cp_pool *pool, const cp_span *span) {
+    if (cp_is_taken(span)) return span->block && span->block->state == CP_PENDING;
+    return span->list && !cp_is_hole(cp_space_of(pool), span) && may_release(&(release_rule){pool, UINT64_MAX, NULL}, span);
+}
+
+bool cp_pool_has_free_chunk(cp_pool *pool) {
+    CP_FOR_EACH_OWNER (owner, &pool->order.owners)
+        if (owner->first_pending) return true;
+    return cp_space_find_free_chunk(cp_space_of(pool), 0, may_release, &(release_rule){pool, UINT64_MAX, NULL});
+}
+
+static cp_status release(cp_pool *pool, uint64_t keep, const release_rule *rule) {
+    CP_ENTER(pool->lost ? -1 : cp_pool_working_device(pool));
+    return cp_space_release(cp_space_of(pool), keep, may_release, rule);
+}
+
+cp_status cp_pool_release(cp_pool *pool, uint64_t keep, uint64_t until, const cp_owner *only) {
+    pool->in_driver++;
+    cp_status status = release(pool, keep, &(release_rule){pool, until, only});
+    cp_owners_sweep(&pool->order.owners);
+    cp_markers_clear();
+    pool->in_driver--;
+    return status;
+}
+
+cp_status cp_pool_shrink(cp_pool *pool, uint64_t keep, const cp_owner *only) {
+    cp_order_collect_graphs(&pool->order);
+    cp_captures_hold();
+    bool worth_a_wait = cp_pool_has_free_chunk(pool);
+    cp_status status = worth_a_wait ? cp_pool_wait(pool) : CP_OK;
+    /* With no chunk to go, this only makes the calls that are owed. */
+    if (!status) status = cp_pool_release(pool, worth_a_wait ? keep : UINT64_MAX, pool->order.done, only);
     cp_captures_let_go();
     return status;
 }
 
-cp_status cp_pool_shrink(cp_pool *pool, const cp_caller *caller, const cp_owner *only, uint64_t keep) {
-    cp_scope scope;
-    cp_status status = cp_enter(&scope, cp_pool_working_device(pool));
-    if (!status) status = cp_pool_wait(pool, caller, only);
-    cp_policy_note_release(&pool->policy, pool->backing.held);
-    if (!status) status = cp_pool_release(pool, keep, false);
-    cp_owners_sweep(&pool->order.owners, false);
-    cp_leave(&scope);
-    return status;
+static cp_status trim(cp_pool *pool, const cp_owner *only) {
+    cp_status status = cp_pool_shrink(pool, 0, only);
+    pool->owes_trim = status == CP_CAPTURING;
+    if (status) return pool->owes_trim ? CP_OK : status;
+    cp_policy_note_trim(&pool->placer.policy, pool->placer.live);
+    pool->known_overflow = 0;
+    return CP_OK;
+}
+
+/* It trims to half the limit, so that the next free does not wait again. A host pool leaves that to its misses, unless
+ * it is to cache nothing. */
+void cp_pool_catch_up(cp_pool *pool) {
+    uint64_t cache_limit = pool->placer.policy.cache_limit;
+    if (pool->lost || cp_open_captures) return;
+    if (pool->owes_trim) trim(pool, NULL);
+    bool over = pool->owes_shrink && cp_pool_spare_bytes(pool) > cache_limit && (pool->device >= 0 || !cache_limit);
+    pool->owes_shrink = over && cp_pool_shrink(pool, pool->placer.live + cache_limit / 2, NULL);
 }
 
 /* The pool's streams went with their work, but a peer's may still be reading. */
 void cp_pool_salvage(cp_pool *pool) {
-    while (pool->waiting) pthread_cond_wait(&pool->awake, &pool->lock);
-    if (!cp_pool_holds_spare(pool) || cp_pool_wait(pool, NULL, NULL)) return;
-    pool->backing.lost = true;
-    cp_pool_release(pool, 0, false);
+    cp_backing_of(pool)->lost = true;
+    cp_pool_shrink(pool, 0, NULL);
+}
+
+static cp_status trim_stream(cp_pool *pool, uintptr_t handle) {
+    cp_stream *stream;
+    cp_owner *owner;
+    CP_TRY(cp_stream_find(&(cp_stream_name){.handle = handle, .device = pool->device}, true, &stream));
+    cp_status status = cp_owners_get(&pool->order.owners, stream, NULL, &owner);
+    cp_stream_drop(stream);
+    CP_TRY(status);
+    status = trim(pool, owner);
+    owner->references--;
+    return status;
 }
 
 cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
@@ -35,38 +93,8 @@ cp_status cp_pool_trim(cp_pool *pool, const uintptr_t *stream) {
         cp_pool_salvage(pool);
         cp_pool_unlock(pool);
     }
-    if (status) return status;
-    cp_caller caller = {0};
-    if (stream) {
-        cp_stream named = {.handle = *stream, .device = pool->device};
-        status = cp_caller_identify(&pool->order.owners, &named, &caller);
-    }
-    if (!status && cp_pool_holds_spare(pool)) status = cp_pool_shrink(pool, &caller, caller.stream, 0);
-    if (status == CP_CAPTURING) cp_order_poll(&pool->order, &caller, NULL);
-    cp_caller_leave(&caller);
-    cp_owners_sweep(&pool->order.owners, false);
-    if (!status) {
-        cp_policy_note_trim(&pool->policy, pool->counters.live_bytes);
-        pool->known_overflow = 0;
-    }
+    CP_TRY(status);
+    status = stream ? trim_stream(pool, *stream) : trim(pool, NULL);
     cp_pool_unlock(pool);
-    return status == CP_CAPTURING ? CP_OK : status;
-}
-
-/* Trims to half the limit, so that the next free does not wait again; and not at all if no chunk would go. */
-void cp_pool_enforce_cache_limit(cp_pool *pool, cp_span *freed, bool was_over, cp_stream *stream) {
-    if (pool->waiting) {
-        pool->owes_trim = true;
-        return;
-    }
-    /* If it was over already and nothing could go, then only the chunks around this block have changed. */
-    bool only_here = was_over && !pool->owes_trim;
-    if (!(only_here ? cp_releasable_around(&pool->space, &freed, false) : cp_releasable(&pool->space, false))) return;
-    uint64_t keep = pool->counters.live_bytes + pool->space.cache_limit / 2;
-    cp_caller caller;
-    pool->owes_trim = false;
-    cp_status status = cp_caller_identify(&pool->order.owners, stream, &caller);
-    if (!status) status = cp_pool_shrink(pool, &caller, NULL, keep);
-    if (status) pool->owes_trim = true;
-    cp_caller_leave(&caller);
+    return status;
 }

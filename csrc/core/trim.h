@@ -2,13 +2,16 @@
 #pragma once
 #include "state.h"
 
-/* Whether there is any memory or address that no live block needs. */
-bool cp_pool_holds_spare(const cp_pool *pool);
-/* As cp_space_release, unless a capture has begun since the wait. */
-cp_status cp_pool_release(cp_pool *pool, uint64_t keep, bool device_only);
-/* Waits, then releases idle chunks until at most `keep` bytes are held. */
-cp_status cp_pool_shrink(cp_pool *pool, const cp_caller *caller, const cp_owner *only, uint64_t keep);
-/* `freed` has just taken the spare bytes over the cache limit, or further over it. */
-void cp_pool_enforce_cache_limit(cp_pool *pool, cp_span *freed, bool was_over, cp_stream *stream);
+/* Whether a wait would let the span's memory be released. */
+bool cp_is_reclaimable(cp_pool *pool, const cp_span *span);
+/* Whether a wait would let any chunk be released. */
+bool cp_pool_has_free_chunk(cp_pool *pool);
+/* Releases the chunks that were free by the tick `until`, down to `keep` bytes. With `only`, that is just those which
+ * that stream may use. */
+cp_status cp_pool_release(cp_pool *pool, uint64_t keep, uint64_t until, const cp_owner *only);
+/* Waits, and then releases. It does neither if no chunk could go. CP_CAPTURING if a capture forbids it. */
+cp_status cp_pool_shrink(cp_pool *pool, uint64_t keep, const cp_owner *only);
+/* Carries out the trims that are owed, unless a capture still forbids that. */
+void cp_pool_catch_up(cp_pool *pool);
 /* Returns what a reset of the context has left. */
 void cp_pool_salvage(cp_pool *pool);

@@ -2,7 +2,7 @@
  * reference to it, so the pools are closed when the last block dies. */
 #include "hook.h"
 
-#include "../relocate/api.h"
+#include "../relocate/recover.h"
 
 #include <structmember.h>
 
@@ -20,11 +20,12 @@ static cp_registry *orphans;
 /* Closing */
 
 static void close_registry(cp_registry *registry) {
-    PyThreadState *thread = PyEval_SaveThread();
-    bool closed = cp_registry_close(registry);
-    PyEval_RestoreThread(thread);
-    for (int device = 0; device < CP_MAX_DEVICES; device++)
-        if (registry->pools[device]) cp_release_stream_refs(registry->pools[device]);
+    bool closed = false;
+    if (cp_is_programs_thread()) {
+        PyThreadState *thread = PyEval_SaveThread();
+        closed = cp_registry_close(registry);
+        PyEval_RestoreThread(thread);
+    }
     if (closed) {
         cp_registry_destroy(registry);
     } else {
@@ -45,20 +46,33 @@ PyObject *cp_close_orphans(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unus
 static void dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     cp_registry *registry = ((Allocator *)self)->registry;
-    if (registry && Py_IsInitialized()) close_registry(registry);
+    if (registry && Py_IsInitialized()) {
+        PyObject *kind, *value, *traceback;
+        PyErr_Fetch(&kind, &value, &traceback);
+        close_registry(registry);
+        PyErr_Restore(kind, value, traceback);
+    }
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF((PyObject *)type);
 }
 
 /* Allocating */
 
-/* Python makes room and says how to try again, or raises the error. False with an exception set. */
-static bool recover(Allocator *self, cp_status status, size_t size, int device, int failures, cp_attempt *attempt) {
-    PyObject *last = PyObject_CallMethod((PyObject *)self, CP_PY_FAILED, "iyKii", (int)status, cp_error(),
-                                         (unsigned long long)size, device, *attempt == CP_LAST_TRY ? -1 : failures);
-    if (last == Py_True) *attempt = CP_LAST_TRY;
-    Py_XDECREF(last);
-    return last != NULL;
+typedef struct {
+    Allocator *allocator;
+    PyThreadState *thread;
+    bool raised;
+} room_maker;
+
+static bool make_room(void *context, int device, uint64_t size, int round) {
+    room_maker *maker = context;
+    PyEval_RestoreThread(maker->thread);
+    PyObject *again = PyObject_CallMethod((PyObject *)maker->allocator, CP_PY_MAKE_ROOM, "iKi", CP_MAX(device, 0),
+                                          (unsigned long long)size, round);
+    maker->raised = !again;
+    Py_XDECREF(again);
+    maker->thread = PyEval_SaveThread();
+    return again == Py_True;
 }
 
 static bool drop_result(PyObject *result) {
@@ -66,53 +80,47 @@ static bool drop_result(PyObject *result) {
     return result != NULL;
 }
 
-static cp_status allocate_without_gil(Block *block, size_t size, cp_stream *stream, uint32_t site, cp_attempt attempt) {
-    PyObject *object = Py_XNewRef((PyObject *)stream->stream_ref); /* the pool may take the other reference */
-    cp_span *span;
-    PyThreadState *thread = PyEval_SaveThread();
-    cp_status status = cp_registry_pool(block->allocator->registry, block->device, &block->pool);
-    if (!status) status = cp_pool_allocate(block->pool, size, stream, site, attempt, &span);
-    PyEval_RestoreThread(thread);
-    Py_XDECREF((PyObject *)stream->stream_ref);
-    stream->stream_ref = object;
-    if (!status) block->span = span;
-    return status;
-}
-
-/* Returns false with an exception set. With CP_CACHED_ONLY, the block may be left without a span. */
-static bool take_slowly(Block *block, size_t size, cp_stream *stream, uint32_t site, cp_attempt attempt) {
+/* Returns false with an exception set. With `cached_only`, the block may be left without a record. */
+static bool take_slowly(Block *block, size_t size, cp_stream_name stream, uint32_t site, bool cached_only) {
     PyObject *self = (PyObject *)block->allocator;
-    if (!cp_stream_prepare(stream)) return false;
-    if (cp_open_captures && !drop_result(PyObject_CallMethod(self, CP_PY_END_ABANDONED_CAPTURES, NULL))) return false;
     if (orphans) Py_DECREF(cp_close_orphans(NULL, NULL));
-    for (int failures = 0;; failures++) {
-        cp_status status = allocate_without_gil(block, size, stream, site, attempt);
-        if (status == CP_OK || status == CP_NOT_CACHED) break;
-        if (!recover(block->allocator, status, size, block->device, failures, &attempt)) return false;
-    }
-    cp_release_stream_refs(block->pool);
-    return !cp_pool_take_news(block->pool) || drop_result(PyObject_CallMethod(self, CP_PY_WARN, "i", block->device));
+    cp_block *record = NULL;
+    room_maker maker = {block->allocator, PyEval_SaveThread(), false};
+    cp_status status = cp_registry_pool(block->allocator->registry, block->device, &block->pool);
+    if (!status)
+        status = cached_only ? cp_pool_allocate(block->pool, size, stream, site, CP_CACHED_ONLY, &record)
+                             : cp_allocate(block->pool, size, stream, site, (cp_room_maker){make_room, &maker}, &record);
+    PyEval_RestoreThread(maker.thread);
+    block->record = record;
+    if (maker.raised) return false;
+    if (status && status != CP_NOT_CACHED)
+        return drop_result(PyObject_CallMethod(self, CP_PY_FAILED, "iyKi", (int)status, cp_error(),
+                                               (unsigned long long)size, block->device));
+    if (!atomic_exchange(&block->pool->has_warning, false)) return true;
+    return drop_result(PyObject_CallMethod(self, CP_PY_WARN, "i", block->device));
 }
 
 /* `primary` says that the thread's context is a primary one, without which no hit is tried. */
-static Block *take(Allocator *self, size_t size, int device, bool primary, cp_attempt attempt) {
+static Block *take(Allocator *self, size_t size, int device, bool primary, bool cached_only) {
     uint32_t (*site_of_caller)(void) = atomic_load_explicit(&cp_site_of_caller, memory_order_relaxed);
     uint32_t site = site_of_caller && !self->host ? site_of_caller() : 0;
-    cp_stream stream;
-    if (!cp_current_stream(self->host ? cp_calling_device() : device, &stream)) return NULL;
+    cp_stream_name stream;
+    PyObject *object;
+    if (!cp_current_stream(self->host ? cp_calling_device() : device, &stream, &object)) return NULL;
     stream.any_stream = stream.device == CP_UNKNOWN_DEVICE;
     Block *block = cp_block_new(self, device);
     if (block) {
         block->pool = cp_registry_peek(self->registry, device);
-        if (block->pool && primary) block->span = cp_pool_try_allocate(block->pool, size, stream.handle, site);
-        bool failed = !block->span && !take_slowly(block, size, &stream, site, attempt);
-        if (block->span) {
-            block->ptr = (intptr_t)block->span->address;
-            block->size = block->span->size;
+        if (block->pool && primary) block->record = cp_pool_try_allocate(block->pool, size, stream.handle, site);
+        bool taken = block->record ||
+                     (cp_find_out_if_lasting(&stream, object) && take_slowly(block, size, stream, site, cached_only));
+        if (block->record) {
+            block->ptr = (intptr_t)block->record->address;
+            block->size = block->record->size;
         }
-        if (failed) Py_CLEAR(block);
+        if (!taken) Py_CLEAR(block);
     }
-    Py_XDECREF((PyObject *)stream.stream_ref);
+    Py_XDECREF(object);
     return block;
 }
 
@@ -143,7 +151,7 @@ static PyObject *malloc_method(PyObject *object, PyObject *const *arguments, Py_
             /* CuPy's current device is that of the thread's context, which is quicker to ask for. */
             int primary = cp_primary_device(), device = primary >= 0 ? primary : cp_cupy.get_device(0);
             if (device >= 0) {
-                Block *block = take(self, (size_t)size, device, primary >= 0, CP_FIRST_TRY);
+                Block *block = take(self, (size_t)size, device, primary >= 0, false);
                 return block ? point_at(block) : NULL;
             }
             PyErr_Clear(); /* Python knows better what to say, as after a fork */
@@ -159,22 +167,14 @@ static bool is_open(const Allocator *self) {
     return self->registry != NULL;
 }
 
-static PyObject *open_method(PyObject *object, PyObject *arguments) {
+/* Takes the address of a cp_options, and gives that of the registry. */
+static PyObject *open_method(PyObject *object, PyObject *address) {
     Allocator *self = (Allocator *)object;
-    cp_options options;
-    int backend, always_compact;
-    unsigned long long limit, cache_limit, overflow;
-    if (!PyArg_ParseTuple(arguments, "iKdKddKp", &backend, &limit, &options.limit_fraction, &cache_limit,
-                          &options.slack, &options.move_budget, &overflow, &always_compact))
-        return NULL;
+    const cp_options *options = PyLong_AsVoidPtr(address);
+    if (!options) return NULL;
     if (self->registry) return PyErr_Format(PyExc_RuntimeError, "the pool is open already");
-    options.backend = (cp_backend)backend;
-    options.limit = limit;
-    options.cache_limit = cache_limit;
-    options.overflow = overflow;
-    options.always_compact = always_compact;
-    self->host = cp_is_host(options.backend);
-    self->registry = cp_registry_new(&options);
+    self->host = cp_is_host(options->backend);
+    self->registry = cp_registry_new(options);
     if (!self->registry) return PyErr_Format(PyExc_MemoryError, "%s", cp_error());
     return PyLong_FromVoidPtr(self->registry);
 }
@@ -184,84 +184,43 @@ static PyObject *take_method(PyObject *object, PyObject *arguments) {
     int device, cached_only = 0;
     if (!is_open((Allocator *)object) || !PyArg_ParseTuple(arguments, "Ki|p", &size, &device, &cached_only))
         return NULL;
-    return (PyObject *)take((Allocator *)object, CP_MAX(size, 1), device, cp_primary_device() >= 0,
-                            cached_only ? CP_CACHED_ONLY : CP_FIRST_TRY);
+    return (PyObject *)take((Allocator *)object, CP_MAX(size, 1), device, cp_primary_device() >= 0, cached_only);
 }
 
-/* (block or None, address, the block's device, the stream or its stream_ref, its handle, its device, whether it lasts)
- */
+/* (block or None, address, the block's device, the stream, its handle, its device, whether it lasts) */
 static PyObject *record_method(PyObject *object, PyObject *arguments) {
     Allocator *self = (Allocator *)object;
-    PyObject *owner, *stream_ref;
+    PyObject *owner, *stream_object;
     unsigned long long address, handle;
-    int device, stream_device, owned;
-    if (!is_open(self) || !PyArg_ParseTuple(arguments, "OKiOKip", &owner, &address, &device, &stream_ref, &handle,
-                                            &stream_device, &owned))
+    int device, stream_device, lasting;
+    if (!is_open(self) || !PyArg_ParseTuple(arguments, "OKiOKip", &owner, &address, &device, &stream_object, &handle,
+                                            &stream_device, &lasting))
         return NULL;
     Block *block = (Block *)owner;
     bool ours =
         (Py_TYPE(owner) == cp_cupy.block_type || Py_TYPE(owner) == cp_plain_block_type) && block->allocator == self;
-    cp_span *span = ours ? block->span : NULL;
-    if (stream_ref == cp_cupy.null_stream) handle = cp_cupy.null_handle;
-    cp_stream stream = {handle, stream_device, stream_device < 0, owned, Py_NewRef(stream_ref)};
+    cp_block *record = ours ? block->record : NULL;
+    if (stream_object == cp_cupy.null_stream) handle = cp_cupy.null_handle;
+    cp_stream_name stream = {handle, stream_device, lasting, .any_stream = stream_device < 0};
     cp_pool *pool = cp_registry_peek(self->registry, device);
     PyThreadState *thread = PyEval_SaveThread();
-    cp_status status = pool ? cp_pool_record(pool, span, address, &stream)
+    cp_status status = pool ? cp_pool_record(pool, record, address, stream, false)
                             : cp_fail(CP_BAD_POINTER, "%#llx is not in a live block of this pool", address);
     /* Each device has its own default streams, and the caller may mean those of the current one. If that is device 0
      * and has no context yet, its streams cannot be asked without making one. */
     int current = handle <= CU_STREAM_PER_THREAD_HANDLE ? cp_calling_device() : stream_device;
     if (!status && (current == -1 ? stream_device > 0 : current != stream_device))
-        status = cp_pool_record(pool, span, address, &(cp_stream){handle, current, .any_stream = current < 0});
+        status = cp_pool_record(pool, record, address, (cp_stream_name){handle, current, .any_stream = current < 0}, false);
     PyEval_RestoreThread(thread);
-    Py_XDECREF((PyObject *)stream.stream_ref);
     return PyLong_FromLong(status);
-}
-
-/* Whether `expected` still lists every other thread, as {id: (frame, frame.f_lasti)}. It runs no Python code. */
-static bool threads_stand_still(PyObject *expected) {
-    PyObject *list_frames = PySys_GetObject("_current_frames");
-    PyObject *frames = list_frames ? PyObject_CallNoArgs(list_frames) : NULL, *id, *entry;
-    bool still = frames && PyDict_Size(frames) == PyDict_Size(expected) + 1;
-    for (Py_ssize_t at = 0; still && PyDict_Next(expected, &at, &id, &entry);) {
-        PyObject *frame = PyDict_GetItem(frames, id);
-        PyObject *now = frame ? Py_BuildValue("ON", frame, PyObject_GetAttrString(frame, "f_lasti")) : NULL;
-        still = now && PyObject_RichCompareBool(now, entry, Py_EQ) == 1;
-        Py_XDECREF(now);
-    }
-    Py_XDECREF(frames);
-    return still;
-}
-
-/* Compacts, or with 0 bytes wanted makes headroom. It keeps the GIL throughout, so no Python thread can wake. Returns
- * the status, or None if one has moved already. */
-static PyObject *relocate_method(PyObject *object, PyObject *arguments) {
-    Allocator *self = (Allocator *)object;
-    int device;
-    unsigned long long wanted;
-    PyObject *threads;
-    if (!is_open(self) || !PyArg_ParseTuple(arguments, "iKO!", &device, &wanted, &PyDict_Type, &threads)) return NULL;
-    cp_pool *pool = cp_registry_peek(self->registry, device);
-    if (!pool || !threads_stand_still(threads)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    uint64_t gained;
-    return PyLong_FromLong(wanted ? cp_pool_compact(pool, wanted, &gained) : cp_pool_make_headroom(pool));
-}
-
-static PyObject *let_go_method(PyObject *object, PyObject *Py_UNUSED(unused)) {
-    Allocator *self = (Allocator *)object;
-    for (int device = 0; self->registry && device < CP_MAX_DEVICES; device++)
-        if (self->registry->pools[device]) cp_release_stream_refs(self->registry->pools[device]);
-    Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"malloc", (PyCFunction)(void (*)(void))malloc_method, METH_FASTCALL | METH_KEYWORDS,
      "malloc($self, /, size)\n--\n\nAllocate `size` bytes. They go back to the pool when the result is dropped."},
-    {"_open", open_method, METH_VARARGS, NULL},
+    {"_open", open_method, METH_O, NULL},
     {"_take", take_method, METH_VARARGS, NULL},
     {"_record", record_method, METH_VARARGS, NULL},
-    {"_relocate_with_gil", relocate_method, METH_VARARGS, NULL},
-    {"_let_go_of_streams", let_go_method, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 static PyMemberDef members[] = {{"_direct", T_BOOL, offsetof(Allocator, direct), 0, NULL}, {NULL, 0, 0, 0, NULL}};

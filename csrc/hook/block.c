@@ -10,38 +10,46 @@ Block *cp_block_new(Allocator *allocator, int device) {
     block->ptr = 0;
     block->size = 0;
     block->device = device;
-    block->span = NULL;
+    block->record = NULL;
     block->pool = NULL;
     block->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
     return block;
 }
 
 /* A stream that CuPy cannot name might be any stream. */
-static void or_any_stream(bool known, cp_stream *stream) {
+static void or_any_stream(bool known, cp_stream_name *stream) {
     if (known) return;
     if (!cp_interrupt_catch()) PyErr_Clear();
     stream->any_stream = true;
 }
 
-static void give_back(Block *block, cp_span *span) {
-    __builtin_prefetch(span, 1); /* among many blocks it is cold, and asking CuPy takes as long as fetching it */
-    cp_stream streams[2];
+/* Names the streams that are current at a free, and returns their number. In any other thread than the program's own,
+ * even asking CuPy would call CUDA. */
+static int current_streams(const Block *block, cp_stream_name streams[2], PyObject *objects[2]) {
+    if (!cp_is_programs_thread()) return 0;
     bool host = block->allocator->host;
-    int current = host || cp_device_count() > 1 ? cp_calling_device() : block->device, count = 1;
-    or_any_stream(cp_current_stream(host ? current : block->device, streams), streams);
+    int current = host || cp_device_count() > 1 ? cp_calling_device() : block->device;
+    or_any_stream(cp_current_stream(host ? current : block->device, streams, objects), streams);
     if (current == CP_UNKNOWN_DEVICE) streams->any_stream = true;
+    if (host || current < 0 || current == block->device) return 1;
     /* A copy from another device runs on that device's stream. */
-    if (!host && current >= 0 && current != block->device)
-        or_any_stream(cp_current_stream(current, &streams[count++]), streams + 1);
-    if (count > 1 || streams->any_stream || !cp_pool_try_free(block->pool, span, streams->handle)) {
+    or_any_stream(cp_current_stream(current, streams + 1, objects + 1), streams + 1);
+    return 2;
+}
+
+static void give_back(Block *block, cp_block *record) {
+    __builtin_prefetch(record, 1); /* among many blocks it is cold, and asking CuPy takes as long as fetching it */
+    cp_stream_name streams[2];
+    PyObject *objects[2];
+    int count = current_streams(block, streams, objects);
+    if (count != 1 || streams->any_stream || !cp_pool_try_free(block->pool, record, streams->handle)) {
         for (int i = 0; i < count; i++)
-            if (!streams[i].any_stream) or_any_stream(cp_stream_prepare(&streams[i]), &streams[i]);
+            if (!streams[i].any_stream) or_any_stream(cp_find_out_if_lasting(&streams[i], objects[i]), &streams[i]);
         PyThreadState *thread = PyEval_SaveThread();
-        cp_pool_free(block->pool, span, streams, count);
+        cp_pool_free(block->pool, record, streams, count);
         PyEval_RestoreThread(thread);
-        cp_release_stream_refs(block->pool);
     }
-    for (int i = 0; i < count; i++) Py_XDECREF((PyObject *)streams[i].stream_ref);
+    for (int i = 0; i < count; i++) Py_XDECREF(objects[i]);
 }
 
 static void tell_hooks(Block *block, const char *method, intptr_t address) {
@@ -53,12 +61,12 @@ static void tell_hooks(Block *block, const char *method, intptr_t address) {
 }
 
 static void release(Block *block) {
-    cp_span *span = block->span;
+    cp_block *record = block->record;
     intptr_t address = block->ptr;
-    block->span = NULL;
+    block->record = NULL;
     block->ptr = 0;
     /* At exit the driver may be gone already, and a forked child must not call it. */
-    if (!span || !Py_IsInitialized() || block->pool->generation != cp_generation) return;
+    if (!record || !Py_IsInitialized() || block->pool->generation != cp_generation) return;
     /* CuPy's look-ups mistake an exception that is unwinding for their own. */
     PyObject *type = NULL, *value, *traceback;
     if (PyErr_Occurred()) PyErr_Fetch(&type, &value, &traceback);
@@ -67,7 +75,7 @@ static void release(Block *block) {
         cp_interrupts_defer();
         tell_hooks(block, "free_preprocess", address);
     }
-    give_back(block, span);
+    give_back(block, record);
     if (hooked) {
         tell_hooks(block, "free_postprocess", address);
         cp_interrupts_resume();
@@ -91,9 +99,7 @@ static PyObject *free_now(PyObject *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *trust_holder(PyObject *self, PyObject *Py_UNUSED(unused)) {
     Block *block = (Block *)self;
-    PyThreadState *thread = PyEval_SaveThread();
-    if (block->span) cp_pool_trust_holder(block->pool, block->span);
-    PyEval_RestoreThread(thread);
+    if (block->record) block->record->watched = true;
     Py_RETURN_NONE;
 }
 
@@ -106,7 +112,7 @@ static PyObject *address_of(PyObject *self) { return PyLong_FromSsize_t(((Block 
 
 static int get_buffer(PyObject *self, Py_buffer *view, int flags) {
     Block *block = (Block *)self;
-    if (block->span && block->allocator->host)
+    if (block->record && block->allocator->host)
         return PyBuffer_FillInfo(view, self, (void *)block->ptr, (Py_ssize_t)block->size, 0, flags);
     view->obj = NULL;
     PyErr_SetString(PyExc_BufferError, "only a live block of host memory has a buffer");

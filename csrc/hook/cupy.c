@@ -12,8 +12,9 @@ int cp_calling_device(void) {
     return cp_find_active_devices(&active) ? CP_UNKNOWN_DEVICE : active & 1 ? 0 : -1;
 }
 
-bool cp_current_stream(int device, cp_stream *stream) {
-    *stream = (cp_stream){.device = device};
+bool cp_current_stream(int device, cp_stream_name *name, PyObject **result) {
+    *name = (cp_stream_name){.device = device};
+    *result = NULL;
     if (device < 0 || !cp_cupy.current_stream) return true;
     struct {
         int given, device;
@@ -21,38 +22,40 @@ bool cp_current_stream(int device, cp_stream *stream) {
     PyObject *object = cp_cupy.get_stream ? cp_cupy.get_stream(0, &optional)
                                           : PyObject_CallFunction(cp_cupy.current_stream, "i", device);
     if (!object) return false;
-    stream->stream_ref = object;
     if (object != cp_cupy.null_stream && object != Py_None) {
         PyObject *handle = PyObject_GetAttr(object, cp_cupy.ptr_name);
-        stream->handle = handle ? PyLong_AsSize_t(handle) : (size_t)-1;
+        name->handle = handle ? PyLong_AsSize_t(handle) : (size_t)-1;
         Py_XDECREF(handle);
-        if (stream->handle == (size_t)-1 && PyErr_Occurred()) {
-            Py_CLEAR(stream->stream_ref);
+        if (name->handle == (size_t)-1 && PyErr_Occurred()) {
+            Py_DECREF(object);
             return false;
         }
     }
-    if (!stream->handle) stream->handle = cp_cupy.null_handle;
+    if (!name->handle) name->handle = cp_cupy.null_handle;
+    *result = object;
     return true;
 }
 
-bool cp_stream_prepare(cp_stream *stream) {
-    if (stream->handle <= CU_STREAM_PER_THREAD_HANDLE) return true;
-    PyObject *object = stream->stream_ref, *stream_ref = PyObject_CallFunctionObjArgs(cp_cupy.keep, object, NULL);
-    if (!stream_ref) return false;
-    stream->owned = stream_ref != Py_None;
-    if (stream->owned) stream->stream_ref = stream_ref;
-    Py_DECREF(stream->owned ? object : stream_ref);
-    return true;
+/* 1, 0, or -1 with an exception set. */
+static int truth_of(PyObject *answer) {
+    int truth = answer ? PyObject_IsTrue(answer) : -1;
+    Py_XDECREF(answer);
+    return truth;
 }
 
-void cp_release_stream_refs(cp_pool *pool) {
-    for (;;) {
-        PyObject *stream_ref = cp_pool_next_stream_ref(pool);
-        if (!stream_ref) return;
-        cp_interrupts_defer(); /* the stream's finalizers may run now */
-        Py_DECREF(stream_ref);
-        cp_interrupts_resume();
-    }
+bool cp_find_out_if_lasting(cp_stream_name *name, PyObject *object) {
+    if (name->handle <= CU_STREAM_PER_THREAD_HANDLE) return true;
+    int lasts = truth_of(PyObject_CallFunctionObjArgs(cp_cupy.stream_lasts, object, NULL));
+    name->lasting = lasts == 1;
+    return lasts >= 0;
+}
+
+bool cp_is_programs_thread(void) {
+    cp_thread_info *thread = cp_this_thread();
+    if (thread->may_call_cuda || !cp_cupy.is_python_thread) return thread->may_call_cuda;
+    int answer = truth_of(PyObject_CallNoArgs(cp_cupy.is_python_thread));
+    if (answer < 0 && !cp_interrupt_catch()) PyErr_Clear();
+    return thread->may_call_cuda = answer == 1;
 }
 
 static void replace(PyObject **slot, PyObject *value) {
@@ -62,11 +65,13 @@ static void replace(PyObject **slot, PyObject *value) {
 }
 
 static PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *current_stream, *keep, *null_stream;
+    PyObject *current_stream, *stream_lasts, *is_python_thread, *null_stream;
     unsigned long long null_handle;
-    if (!PyArg_ParseTuple(arguments, "OOOK", &current_stream, &keep, &null_stream, &null_handle)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOOK", &current_stream, &stream_lasts, &is_python_thread, &null_stream, &null_handle))
+        return NULL;
     replace(&cp_cupy.current_stream, current_stream);
-    replace(&cp_cupy.keep, keep);
+    replace(&cp_cupy.stream_lasts, stream_lasts);
+    replace(&cp_cupy.is_python_thread, is_python_thread);
     replace(&cp_cupy.null_stream, null_stream);
     cp_cupy.null_handle = null_handle;
     Py_RETURN_NONE;
@@ -98,10 +103,11 @@ static PyObject *unbind_native(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 
 /* For the self-check: what the capsules say. */
 static PyObject *probe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    cp_stream stream;
+    cp_stream_name name;
+    PyObject *stream;
     int device = cp_cupy.get_device ? cp_cupy.get_device(0) : -1;
     if (device < 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    return cp_current_stream(device, &stream) ? Py_BuildValue("iN", device, stream.stream_ref) : NULL;
+    return cp_current_stream(device, &name, &stream) ? Py_BuildValue("iN", device, stream) : NULL;
 }
 
 static PyObject *count_hooks(PyObject *Py_UNUSED(module), PyObject *count) {
@@ -111,12 +117,17 @@ static PyObject *count_hooks(PyObject *Py_UNUSED(module), PyObject *count) {
     Py_RETURN_NONE;
 }
 
+static PyObject *may_call_cuda(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(cp_is_programs_thread());
+}
+
 PyMethodDef cp_cupy_functions[] = {
     {"bind_streams", bind_streams, METH_VARARGS, NULL},
     {"bind_native", bind_native, METH_VARARGS, NULL},
     {"unbind_native", unbind_native, METH_NOARGS, NULL},
     {"probe", probe, METH_NOARGS, NULL},
     {"count_hooks", count_hooks, METH_O, NULL},
+    {"may_call_cuda", may_call_cuda, METH_NOARGS, NULL},
     {"close_orphans", cp_close_orphans, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -10,9 +10,9 @@
 
 /* The methods that the allocator's Python subclass provides. cupool/_alloc/callbacks.py gives their types. */
 #define CP_PY_MALLOC "_malloc"
+#define CP_PY_MAKE_ROOM "_recover"
 #define CP_PY_FAILED "_failed"
 #define CP_PY_WARN "_warn"
-#define CP_PY_END_ABANDONED_CAPTURES "_end_abandoned_captures"
 #define CP_PY_TELL_HOOKS "_tell_hooks"
 #define CP_PY_BLOCK_ATTRIBUTE "_block_attribute"
 
@@ -30,7 +30,7 @@ typedef struct {
     intptr_t ptr;
     size_t size;
     int device;
-    cp_span *span; /* NULL once freed */
+    cp_block *record; /* NULL once freed */
     cp_pool *pool;
     Allocator *allocator;
 } Block;
@@ -38,7 +38,8 @@ typedef struct {
 /* What is known of CuPy. */
 typedef struct {
     PyObject *current_stream; /* (device) -> a stream, or None for the legacy one */
-    PyObject *keep;           /* (stream) -> an object that keeps its handle valid, or None if nothing can */
+    PyObject *stream_lasts;   /* (stream) -> whether its destruction will be announced */
+    PyObject *is_python_thread; /* () -> whether Python started the calling thread */
     PyObject *null_stream;
     uintptr_t null_handle; /* what handle 0 means when it is current */
     long hooks;            /* how many MemoryHooks are entered, in all threads */
@@ -58,15 +59,14 @@ extern PyMethodDef cp_cupy_functions[];
 
 /* CuPy's current device. That is device 0 in a thread that has no context yet, or -1 if device 0 has none either. */
 int cp_calling_device(void);
-/* The current stream of `device`. Its `stream_ref` is a new reference to the stream object. False with an exception
- * set. */
-bool cp_current_stream(int device, cp_stream *stream);
-/* Fills in `owned` and the stream_ref that goes with it, which the quick way does not need. */
-bool cp_stream_prepare(cp_stream *stream);
+/* Names the current stream of `device`, and gives a new reference to its object, or NULL. False with an exception set. */
+bool cp_current_stream(int device, cp_stream_name *name, PyObject **object);
+/* Fills in `lasting`, which the quick way does not need. */
+bool cp_find_out_if_lasting(cp_stream_name *name, PyObject *object);
+/* Whether this thread is known to be one of the program's, so that it cannot be in a host callback. */
+bool cp_is_programs_thread(void);
 
 Block *cp_block_new(Allocator *allocator, int device);
-/* Lets go of the stream objects that the pool has finished with. */
-void cp_release_stream_refs(cp_pool *pool);
 /* Closes the dropped pools that a graph or a capture kept open. */
 PyObject *cp_close_orphans(PyObject *module, PyObject *unused);
 

@@ -54,22 +54,24 @@ void cp_interrupts_resume(void) {
     schedule();
 }
 
-/* Finalizer(function) calls the function, and calls it again if it was interrupted. In a class it is a method. */
+/* Finalizer(function) calls the function, and calls it again if it was interrupted. In a class it is a method.
+ * Finalizer(function, then) goes on to call `then` just once, with the same arguments. */
 
 typedef struct {
     PyObject_HEAD
-    PyObject *function;
+    PyObject *function, *then;
     PyObject *method_type;
 } Finalizer;
 
 static PyObject *finalizer_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(names)) {
-    PyObject *function;
-    if (!PyArg_ParseTuple(arguments, "O", &function)) return NULL;
+    PyObject *function, *then = NULL;
+    if (!PyArg_ParseTuple(arguments, "O|O", &function, &then)) return NULL;
     PyObject *types = PyImport_ImportModule("types");
     if (!types) return NULL;
     Finalizer *self = (Finalizer *)PyType_GenericAlloc(type, 0);
     if (self) {
         self->function = Py_NewRef(function);
+        self->then = Py_XNewRef(then);
         self->method_type = PyObject_GetAttrString(types, "MethodType");
         if (!self->method_type) Py_CLEAR(self);
     }
@@ -80,6 +82,7 @@ static PyObject *finalizer_new(PyTypeObject *type, PyObject *arguments, PyObject
 static void finalizer_dealloc(PyObject *self) {
     PyObject *type = (PyObject *)Py_TYPE(self);
     Py_DECREF(((Finalizer *)self)->function);
+    Py_XDECREF(((Finalizer *)self)->then);
     Py_XDECREF(((Finalizer *)self)->method_type);
     PyObject_Free(self);
     Py_DECREF(type);
@@ -92,6 +95,11 @@ static PyObject *finalizer_call(PyObject *self, PyObject *arguments, PyObject *n
     if (!result && cp_interrupt_catch()) result = PyObject_Call(function, arguments, names);
     /* A second Ctrl-C gives up on the function, which may be stuck. */
     if (!result && cp_interrupt_catch()) result = Py_NewRef(Py_None);
+    PyObject *then = ((Finalizer *)self)->then;
+    if (result && then) {
+        Py_DECREF(result);
+        result = PyObject_Call(then, arguments, names);
+    }
     cp_interrupts_resume();
     return result;
 }

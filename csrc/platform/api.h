@@ -11,6 +11,8 @@ typedef enum {
     CP_NOT_INSTALLED, /* the C interface has no pool to allocate from */
     CP_UNSUPPORTED,   /* the backend or the driver cannot do this */
     CP_NO_MEMORY,
+    CP_TOO_LARGE, /* no amount of making room could help */
+    CP_UNMAPPED,  /* live memory lost its mapping, and the driver has not given it back yet */
     CP_NO_HOST_MEMORY,
     CP_NO_DRIVER,
     CP_DRIVER_ERROR,
@@ -44,11 +46,3 @@ int cp_current_device(void);
 uint64_t cp_active_devices(void);
 /* Waits for every active device, unless a stream is known to be capturing. */
 cp_status cp_wait_for_devices(void);
-
-/* Between these calls, `stream` may be capturing. */
-cp_status cp_capture_begin(uintptr_t stream, int device);
-void cp_capture_end(uintptr_t stream);
-/* The graph that `stream` is capturing never runs at once with others of this group, so they share scratch memory. */
-void cp_capture_share(uintptr_t stream, uint64_t group);
-/* Whether any capture has been announced and not ended. */
-bool cp_capture_is_open(void);

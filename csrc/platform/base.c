@@ -1,6 +1,5 @@
 #include "base.h"
 
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +7,7 @@
 #include <sys/mman.h>
 
 unsigned cp_generation;
-static _Thread_local char message[384];
+static _Thread_local char message[CP_MESSAGE_BYTES];
 static atomic_long failure_countdown;
 static atomic_bool failure_lasts;
 
@@ -31,6 +30,8 @@ cp_status cp_fail_forked(void) {
 
 const char *cp_error(void) { return message; }
 
+void cp_save_error(char text[CP_MESSAGE_BYTES]) { memcpy(text, message, CP_MESSAGE_BYTES); }
+
 void cp_fail_host_allocation(long nth, bool forever) {
     failure_lasts = forever;
     failure_countdown = nth;
@@ -42,7 +43,7 @@ static bool told_to_fail(void) {
 }
 
 void *cp_new(size_t size) {
-    bool huge = size == CP_HUGE_PAGE;
+    bool huge = size == CP_PAGE;
     void *memory = told_to_fail() ? NULL : aligned_alloc(huge ? size : 64, cp_round_up(size, 64));
     if (memory && huge) madvise(memory, size, MADV_HUGEPAGE); /* only advice */
     if (memory) return memset(memory, 0, size);

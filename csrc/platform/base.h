@@ -2,10 +2,11 @@
 #pragma once
 #include "api.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 #define CP_MIB ((uint64_t)1 << 20)
-#define CP_HUGE_PAGE (2 * CP_MIB)
+#define CP_PAGE (2 * CP_MIB) /* of the GPU, and a huge page of the host */
 #define CP_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CP_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CP_TRY(call)                                                                                                   \
@@ -18,6 +19,20 @@
     for (int device = 0; device < CP_MAX_DEVICES && (devices) >> device; device++)                                     \
         if ((devices) >> device & 1)
 
+/* An invariant of cupool's own. The tests' builds check it, and no caller's mistake can break it. */
+#ifdef CP_ASSERTIONS
+#include <assert.h>
+#define CP_ASSERT(condition) assert(condition)
+#else
+#define CP_ASSERT(condition) ((void)0)
+#endif
+
+/* Holds the mutex until the enclosing block ends. */
+#define CP_LOCK(mutex)                                                                                                 \
+    __attribute__((cleanup(cp_unlock))) pthread_mutex_t *locked_ = (mutex);                                            \
+    pthread_mutex_lock(locked_)
+static inline void cp_unlock(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
+
 enum { CP_MAX_DEVICES = 64, CP_UNKNOWN_DEVICE = -2 };
 
 static inline uint64_t cp_bit(int device) { return (uint64_t)1 << device; }
@@ -28,6 +43,14 @@ static inline uint64_t cp_round_down(uint64_t n, uint64_t unit) { return n / uni
 
 /* Sets the text of cp_error() and returns `status`. */
 __attribute__((format(printf, 2, 3))) cp_status cp_fail(cp_status status, const char *format, ...);
+
+/* Copies the text of cp_error(), which the next call may replace. */
+enum { CP_MESSAGE_BYTES = 384 };
+void cp_save_error(char text[CP_MESSAGE_BYTES]);
+
+static inline bool cp_is_shortage(cp_status status) {
+    return status == CP_NO_MEMORY || status == CP_TOO_LARGE || status == CP_UNSUPPORTED;
+}
 
 /* Zeroed and aligned to a cache line, or on a huge page if it is exactly one; released with free(). On failure, NULL
  * with cp_error() set. */
@@ -42,6 +65,9 @@ cp_status cp_fail_forked(void);
 typedef struct {
     uint32_t serial;  /* never 0, and unlike a pthread_t never reused */
     uint64_t devices; /* one bit for each device that it has allocated on */
+    /* It is known to be one of the program's own. Any other may be the driver's, running a host callback. */
+    bool may_call_cuda;
 } cp_thread_info;
 cp_thread_info *cp_this_thread(void);
 static inline uint32_t cp_thread(void) { return cp_this_thread()->serial; }
+static inline bool cp_may_call_cuda(void) { return cp_this_thread()->may_call_cuda; }

@@ -1,28 +1,44 @@
-/* The stream captures that are open in this process, as far as callers have announced them.
+/* Stream captures, and the graphs that come of them. A graph holds raw addresses, so pools must know when it is gone.
  *
- * A query or a wait at the wrong moment ruins a capture, and asking the driver first leaves a gap in which another
- * thread can begin one. So such calls are made while holding the list, and an announcement waits for them. */
+ * A capture is *announced* if its caller says when it begins and ends. Any other is noticed only on a stream that a
+ * call names. */
 #pragma once
-#include "driver.h"
+#include "streams.h"
 
-typedef struct cp_capture {
-    uintptr_t stream;
-    int device;
-    uint32_t thread;
-    uint64_t group; /* of graphs that share scratch memory; 0 for none */
-    struct cp_capture *next;
-} cp_capture;
+/* One stream's part in one capture, and then the graph. Or a group of graphs that share their temporaries. */
+typedef struct cp_graph {
+    uint64_t serial;
+    uint64_t group;      /* 0 for none */
+    uint64_t capture_id; /* these two identify a capture that was not announced */
+    uint64_t stream_key;
+    atomic_int living; /* the captures that are open, and the graphs that have not been destroyed */
+    uint64_t last_epoch;
+    int references;
+    struct cp_graph *next, **link;
+} cp_graph;
 
-extern atomic_int cp_open_captures;
+extern atomic_int cp_open_captures;    /* that are announced */
+extern atomic_uint cp_graph_deaths;    /* rises whenever a record's `living` falls to 0 */
+extern atomic_uint_least64_t cp_epoch; /* rises at the end of each announced capture */
 
-/* Returns the list, to which nothing is added until it is let go. Holds nest. */
-const cp_capture *cp_captures_hold(void);
+cp_status cp_capture_begin(const cp_stream_name *name, uint64_t group);
+/* It does nothing if no capture was announced on that stream. */
+void cp_capture_end(uint64_t stream_key);
+
+/* Gives a reference to the graph that `stream` is capturing, or NULL. The running call must name the stream. Without
+ * `ask`, it makes no CUDA call and knows only of announced captures. */
+cp_status cp_graph_of(cp_stream *stream, bool ask, cp_graph **graph);
+/* Calls `visit` for each announced capture. It must make no CUDA call. */
+void cp_captures_visit(void (*visit)(void *context, const cp_stream *, uint32_t thread, cp_graph *), void *context);
+/* These two accept NULL, and make no CUDA call. */
+cp_graph *cp_graph_share(cp_graph *graph);
+void cp_graph_drop(cp_graph *graph);
+/* A living graph may use addresses from before this epoch, even after their free. 0 if no graph is living. */
+uint64_t cp_graph_horizon(void);
+
+/* A wait for a whole device, or an event on it, spoils any capture. Between these two calls, none is announced. Holds
+ * nest. */
+void cp_captures_hold(void);
 void cp_captures_let_go(void);
-/* The group of the capture that began on `stream`, or 0. */
-uint64_t cp_capture_group(uintptr_t stream);
-
-/* Whether `stream`, in the current context, may be queried, recorded or waited on. The list must be held. */
-bool cp_stream_is_plain(uintptr_t stream);
-/* CP_CAPTURING if a capture is announced, or the default streams of the current context show one. The list must be
- * held. */
+/* CP_CAPTURING if a capture is announced, or a stream that can be asked is capturing. */
 cp_status cp_check_no_capture(void);

@@ -1,7 +1,6 @@
 #include "driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 #include <string.h>
 #include <time.h>
 
@@ -11,12 +10,7 @@ static uint64_t monotonic_clock(void) {
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-static void sleep_for(uint64_t nanoseconds) {
-    nanosleep(&(struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)}, NULL);
-}
-
 cp_driver_table cp_cu;
-void (*cp_pause)(uint64_t) = sleep_for;
 uint64_t (*cp_clock)(void) = monotonic_clock;
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool found;
@@ -64,10 +58,7 @@ static cp_status load(void) {
     if (capture_info_v3) cp_cu.StreamGetCaptureInfo = capture_info;
     /* The simulator's calls take simulated time. */
     uint64_t (*simulated_clock)(void) = dlsym(library, "cusim_clock");
-    if (simulated_clock) {
-        cp_clock = simulated_clock;
-        cp_pause = dlsym(library, "cusim_advance");
-    }
+    if (simulated_clock) cp_clock = simulated_clock;
     int version = 0, result = cp_cu.DriverGetVersion(&version);
     if (result ? result == CU_UNSUPPORTED : version < 12000)
         return cp_fail(CP_NO_DRIVER, "the CUDA driver is older than CUDA 12");
@@ -151,36 +142,35 @@ int cp_current_device(void) {
     return device < CP_MAX_DEVICES ? device : -1;
 }
 
-static cp_status retain(int device) {
+cp_status cp_context_retain(int device) {
     void *context;
     CP_TRY(CU(DevicePrimaryCtxRetain, &context, device));
     contexts[device] = context;
     return CP_OK;
 }
 
-cp_status cp_context_open(int device, uint64_t *id) {
-    CP_TRY(retain(device));
-    int result = cp_cu.CtxGetId(contexts[device], id);
-    return cp_driver_status("cuCtxGetId", result == CU_UNSUPPORTED ? 0 : result);
-}
-
-cp_status cp_context_check(int device, uint64_t id) {
-    uint64_t now;
-    int result = cp_cu.CtxGetId(contexts[device], &now);
-    if (result == CU_UNSUPPORTED) return CP_OK;
-    bool destroyed = result == CU_INVALID_CONTEXT || result == CU_CONTEXT_DESTROYED;
-    if (result && !destroyed) return cp_driver_status("cuCtxGetId", result);
-    return destroyed || now != id ? CP_CONTEXT_LOST : CP_OK;
+/* Any call on a context that has been reset is undefined, so the device is asked first. */
+cp_status cp_context_id(int device, uint64_t *id) {
+    unsigned flags;
+    int active;
+    *id = 0;
+    CP_TRY(CU(DevicePrimaryCtxGetState, device, &flags, &active));
+    if (!active) return CP_OK;
+    if (!contexts[device]) CP_TRY(cp_context_retain(device));
+    CP_TRY(CU(CtxGetId, contexts[device], id));
+    ++*id; /* the driver may count from 0 */
+    return CP_OK;
 }
 
 void *cp_primary_context(int device) { return atomic_load_explicit(&contexts[device], memory_order_relaxed); }
 
 cp_status cp_enter(cp_scope *scope, int device) {
     *scope = (cp_scope){.mode = CU_CAPTURE_MODE_RELAXED};
-    if (device < 0) return CP_OK;
+    if (!device_count) return CP_OK; /* pageable memory needs no driver */
     CP_TRY(CU(ThreadExchangeStreamCaptureMode, &scope->mode));
     scope->relaxed = true;
-    if (!contexts[device]) CP_TRY(retain(device));
+    if (device < 0) return CP_OK;
+    if (!contexts[device]) CP_TRY(cp_context_retain(device));
     CP_TRY(CU(CtxGetCurrent, &scope->outer));
     if (scope->outer == contexts[device]) return CP_OK;
     CP_TRY(CU(CtxPushCurrent, contexts[device]));

@@ -3,16 +3,16 @@
 #include "base.h"
 
 enum {
+    CU_INVALID_VALUE = 1,
     CU_OUT_OF_MEMORY = 2,
     CU_NOT_INITIALIZED = 3,
-    CU_INVALID_CONTEXT = 201,
     CU_NOT_READY = 600,
-    CU_CONTEXT_DESTROYED = 709,
     CU_TOO_MANY_PEERS = 711,
     CU_UNSUPPORTED = 801,
-    CU_CAPTURE_IMPLICIT = 906,
     CU_STREAM_LEGACY_HANDLE = 1,
     CU_STREAM_PER_THREAD_HANDLE = 2,
+    CU_STREAM_NO_IMPLICIT_WAITS = 1,
+    CU_POINTER_DEVICE_ADDRESS = 3,
     CU_CAPTURE_ACTIVE = 1,
     CU_CAPTURE_MODE_RELAXED = 2,
     CU_ATTRIBUTE_VMM = 102,
@@ -75,9 +75,14 @@ typedef struct {
     X(MemMap, , (uint64_t, size_t, size_t, uint64_t, uint64_t))                                                        \
     X(MemUnmap, , (uint64_t, size_t))                                                                                  \
     X(MemSetAccess, , (uint64_t, size_t, const cu_access *, size_t))                                                   \
-    X(MemcpyHtoD, _v2, (uint64_t, const void *, size_t))                                                               \
-    X(MemcpyDtoH, _v2, (void *, uint64_t, size_t))                                                                     \
-    X(MemcpyDtoD, _v2, (uint64_t, uint64_t, size_t))                                                                   \
+    X(PointerGetAttribute, , (void *, int, uint64_t)) \
+    X(MemcpyHtoDAsync, _v2, (uint64_t, const void *, size_t, uintptr_t)) \
+    X(MemcpyDtoHAsync, _v2, (void *, uint64_t, size_t, uintptr_t)) \
+    X(MemcpyDtoDAsync, _v2, (uint64_t, uint64_t, size_t, uintptr_t)) \
+    X(StreamCreate, , (uintptr_t *, unsigned)) \
+    X(StreamDestroy, _v2, (uintptr_t)) \
+    X(StreamSynchronize, , (uintptr_t)) \
+    X(StreamGetFlags, , (uintptr_t, unsigned *)) \
     X(StreamGetId, , (uintptr_t, uint64_t *))                                                                          \
     X(StreamQuery, , (uintptr_t))                                                                                      \
     X(StreamWaitEvent, , (uintptr_t, void *, unsigned))                                                                \
@@ -105,22 +110,26 @@ extern cp_driver_table cp_cu;
 #define CU(name, ...) cp_driver_status("cu" #name, cp_cu.name(__VA_ARGS__))
 cp_status cp_driver_status(const char *call, int result);
 
-/* Nanoseconds, for timing the driver's calls. */
+/* Nanoseconds, for the statistics. No decision depends on it. */
 extern uint64_t (*cp_clock)(void);
-extern void (*cp_pause)(uint64_t nanoseconds);
 
 /* 0 until the driver has started. */
 int cp_device_count(void);
 /* As cp_active_devices, for a caller that cannot do with a partial answer. */
 cp_status cp_find_active_devices(uint64_t *devices);
-/* Retains the device's primary context for the life of the process, and gives the number that a reset changes. */
-cp_status cp_context_open(int device, uint64_t *id);
-cp_status cp_context_check(int device, uint64_t id);
+/* Retains the device's primary context for the life of the process, which starts it. */
+cp_status cp_context_retain(int device);
+/* The number that a reset of the primary context changes, or 0 while there is no such context. */
+cp_status cp_context_id(int device, uint64_t *id);
 /* The device's primary context, or NULL if cupool has not retained it. */
 void *cp_primary_context(int device);
 
-/* Within a scope the device's context is current and the thread is in relaxed capture mode. Device -1 changes
- * nothing. Leave a scope whether or not entering it succeeded. */
+/* Until the enclosing block ends, the device's context is current and the thread is in relaxed capture mode. Device -1
+ * keeps the context. If that fails, the function returns the status. */
+#define CP_ENTER(device)                                                                                               \
+    __attribute__((cleanup(cp_leave))) cp_scope scope_ = {0};                                                          \
+    CP_TRY(cp_enter(&scope_, device))
+
 typedef struct {
     void *outer;
     int mode;

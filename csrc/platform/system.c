@@ -70,3 +70,13 @@ uint64_t cp_host_memory_left(uint64_t uncharged) {
     }
     return left;
 }
+
+uint64_t cp_node_memory_left(int node, uint64_t otherwise) {
+    char folder[PATH_MAX], cpus[PATH_MAX];
+    snprintf(folder, sizeof folder, "/sys/devices/system/node/node%d", node);
+    uint64_t total = 1024 * read_number(folder, "meminfo", "MemTotal:", 0);
+    if (!total) return otherwise;
+    if (!read_field(folder, "cpulist", "", cpus)) return 0;
+    uint64_t cache = read_number(folder, "meminfo", "Inactive(file):", 0);
+    return less_margin(1024 * (read_number(folder, "meminfo", "MemFree:", 0) + cache), total);
+}

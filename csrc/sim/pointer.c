@@ -36,9 +36,17 @@ static CUresult describe(void *out, CUpointer_attribute attribute, CUdeviceptr a
     }
 }
 
+/* The current context's kernels reach another device's allocation only with peer access. */
+static bool is_out_of_reach(const struct region *region) {
+    CUcontext context = sim_top_context();
+    if (!context || region->type != REGION_ALLOCATED || sim_device_of(context) == region->device) return false;
+    return !(context->enabled_peers >> region->device & 1);
+}
+
 CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr address) {
     ENTER(cuPointerGetAttribute);
     struct region *region = sim_region_at(address);
+    if (region && attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER && is_out_of_reach(region)) region = NULL;
     return region ? describe(out, attribute, address, region) : CUDA_ERROR_INVALID_VALUE;
 }
 

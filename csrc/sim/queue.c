@@ -2,6 +2,8 @@
 #include "compute.h"
 #include "work.h"
 
+#include <pthread.h>
+
 struct stream *sim_new_stream(CUcontext context, unsigned flags) {
     struct stream *stream = malloc(sizeof *stream);
     if (!stream) return NULL;
@@ -82,6 +84,23 @@ CUresult sim_summarise(CUcontext context) {
     return CUDA_SUCCESS;
 }
 
+static void *call(void *argument) {
+    const struct op *op = argument;
+    sim_thread.in_callback = true;
+    if (op->callback.function) op->callback.function(op->callback.argument);
+    if (op->callback.with_stream) op->callback.with_stream(op->callback.stream, CUDA_SUCCESS, op->callback.argument);
+    return NULL;
+}
+
+/* As on a GPU, a callback has none of the program's thread-local state, and needs the GIL for itself. */
+static void call_on_own_thread(struct op *op) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, call, op))
+        call(op);
+    else
+        pthread_join(thread, NULL);
+}
+
 static void run(struct stream *stream, struct op *op) {
     switch (op->type) {
     case OP_WAIT: sim_drop_stream(op->wait.stream); break;
@@ -99,9 +118,7 @@ static void run(struct stream *stream, struct op *op) {
     case OP_CALLBACK:
         stream->in_callback = true;
         sim_begin_callback();
-        if (op->callback.function) op->callback.function(op->callback.argument);
-        if (op->callback.with_stream)
-            op->callback.with_stream(op->callback.stream, CUDA_SUCCESS, op->callback.argument);
+        call_on_own_thread(op);
         sim_end_callback();
         stream->in_callback = false;
         break;

@@ -128,6 +128,7 @@ CUresult cuStreamDestroy_v2(CUstream handle) {
     REQUIRE(sim_object(KIND_STREAM, (uintptr_t)handle), CUDA_ERROR_INVALID_HANDLE,
             "stream %p is destroyed, or was never created", (void *)handle);
     destroy((uintptr_t)handle);
+    sim_probing_since = 0; /* a probe has a stream of its own */
     return CUDA_SUCCESS;
 }
 

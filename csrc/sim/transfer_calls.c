@@ -36,10 +36,10 @@ static bool is_host_or_new(const struct side *side) {
     return !side->tracked || sim_region_at(side->address)->id > sim_probing_since;
 }
 
-/* A pool tries chunks on the host by small, synchronous copies in memory that it has just mapped. No other work can
+/* A pool tries chunks on the host by small copies in memory that it has just mapped. No other work can
  * have touched that memory, so these copies are exact in every mode, and are not among the program's reads. */
-static bool is_probe(const struct transfer *copy, bool async) {
-    if (!sim_probing_since || async || copy->fill || copy->height != 1 || copy->width > LARGEST_PROBE) return false;
+static bool is_probe(const struct transfer *copy) {
+    if (!sim_probing_since || copy->fill || copy->height != 1 || copy->width > LARGEST_PROBE) return false;
     return is_host_or_new(&copy->to) && is_host_or_new(&copy->from);
 }
 
@@ -62,7 +62,7 @@ static CUresult issue_locked(struct transfer transfer, CUstream handle, bool asy
     bool from_device = transfer.fill || on_device(&transfer.from), to_device = on_device(&transfer.to);
     bool sync_blocks = !(from_device && to_device) || always_waits(&transfer.to) || always_waits(&transfer.from);
     bool blocks = !stream->capture && (async ? !transfer.to.tracked : sync_blocks);
-    transfer.probes = is_probe(&transfer, async);
+    transfer.probes = is_probe(&transfer);
     bool exact = transfer.probes || (sim_options.data && !sim_kernels_launched);
     *untrusted_read = !transfer.fill && from_device && !to_device && !exact;
     if (!stream->capture && !transfer.probes) sim_uploads_see_transfer(&transfer);

@@ -5,11 +5,21 @@
 
 /* The heap */
 
+static const char *check_range(const cp_heap *heap, const cp_span *range) {
+    if (range->next->list == range->list && range->next->zone == range->zone)
+        return "two neighbours on one list are not merged";
+    if (cp_list_find(range->list, range->zone, range->size, range->address) != range)
+        return "a free range is missing from its list";
+    if (cp_is_at_border(range) != (cp_heap_range_at(heap, range->address) == range))
+        return "the ranges at borders are not those in their tree";
+    return NULL;
+}
+
 const char *cp_heap_check(const cp_heap *heap) {
     uint64_t expected = 0, end = 0;
     for (const cp_span *span = heap->ring.next;; span = span->next) {
         if (span->previous->next != span) return "the ring is broken";
-        if (span->state == CP_EDGE) {
+        if (span->is_edge) {
             if (expected != end) return "the spans do not fill their segment";
             if (span == &heap->ring) return NULL;
             expected = span->address;
@@ -18,18 +28,15 @@ const char *cp_heap_check(const cp_heap *heap) {
         }
         if (span->address != expected) return "spans overlap or leave a gap";
         if (!span->size || (span->address | span->size) % CP_ALIGNMENT) return "a span is empty or misaligned";
-        if (span->home_zone != span->previous->home_zone) return "a span does not have its segment's home zone";
         expected = cp_end(span);
-        if (span->state != CP_FREE) continue;
-        if (cp_may_merge(span, span->next)) return "two neighbours on one list are not merged";
-        if (cp_list_find(span->list, span->zone, span->size, span->address) != span)
-            return "a free range is missing from its list";
+        const char *fault = span->list ? check_range(heap, span) : NULL;
+        if (fault) return fault;
     }
 }
 
 const char *cp_list_check(const cp_free_list *list) {
     uint64_t bytes = 0;
-    for (int zone = 0; zone < CP_ZONES; zone++) {
+    for (cp_zone zone = 0; zone < CP_ZONES; zone++) {
         const struct cp_index *index = &list->zones[zone];
         for (unsigned bin = 0; bin < CP_ROWS * CP_COLUMNS; bin++) {
             uint32_t columns = index->columns[bin / CP_COLUMNS];
@@ -37,90 +44,139 @@ const char *cp_list_check(const cp_free_list *list) {
             if (column_set != (index->classes[bin] != NULL) || row_set != (columns != 0))
                 return "a bitmap disagrees with its classes";
         }
-        for (const cp_span *range = cp_list_find(list, zone, 0, 0); range; range = cp_list_after(range)) {
-            if (!cp_is_on(range, list) || range->zone != zone) return "a list holds a span that is not its own";
+        for (const cp_span *range = cp_list_descend(list, zone, NULL); range; range = cp_list_descend(list, zone, range)) {
+            if (range->list != list || range->zone != zone) return "a list holds a span that is not its own";
             bytes += range->size;
         }
     }
     return bytes == list->bytes ? NULL : "a list's bytes are miscounted";
 }
 
-/* The pool */
+/* Chunks and lanes */
+
+static const char *check_mappings(const cp_backing *backing, const cp_chunk *chunk, size_t *aliases) {
+    size_t homes = 0;
+    for (const cp_mapping *mapping = chunk->mappings; mapping; mapping = mapping->next) {
+        if (mapping->state != CP_USABLE && !backing->needs_repair) return "a mapping is unusable, and no repair is owed";
+        homes += !mapping->lane && mapping->address == chunk->address;
+        *aliases += mapping->lane != NULL;
+        for (const cp_mapping *other = mapping->next; other; other = other->next)
+            if (other->lane == mapping->lane) return "a chunk is twice in one lane";
+    }
+    return homes == (chunk->handle != 0) ? NULL : "a chunk is not mapped at its home";
+}
+
+static const char *check_lanes(const cp_lanes *lanes, size_t aliases) {
+    size_t listed = 0;
+    for (const cp_lane *lane = lanes->oldest; lane; lane = lane->next) {
+        uint64_t end = lane->address;
+        for (const cp_mapping *alias = lane->first; alias; alias = alias->next_in_lane, listed++) {
+            if (alias->address < end || cp_alias_end(alias) > lane->end) return "aliases overlap, or leave their lane";
+            end = cp_alias_end(alias);
+        }
+    }
+    return listed == aliases && listed == lanes->aliases ? NULL : "the lanes' aliases are not those of the chunks";
+}
 
 static const char *check_chunks(const cp_space *space) {
-    const cp_backing *backing = space->backing;
+    const cp_backing *backing = &space->backing;
     uint64_t held[2] = {0}, in_chunks = 0, mapped = 0;
-    size_t chunks = 0, stale = 0;
+    size_t aliases = 0;
     CP_FOR_EACH_CHUNK (chunk, backing) {
-        held[chunk->on_host] += chunk->extent.size;
-        in_chunks += chunk->extent.size;
-        chunks++;
+        const char *fault = check_mappings(backing, chunk, &aliases);
+        if (fault) return fault;
+        held[cp_is_on_host(chunk)] += chunk->size;
+        in_chunks += chunk->size;
     }
-    if (chunks != backing->chunk_count) return "chunks overlap or are out of order";
-    for (const cp_deferred *entry = backing->deferred_unmaps; entry; entry = entry->next) {
-        if (entry->owns_handle) held[entry->on_host] += entry->size;
-        stale += entry->stale != NULL;
-    }
+    for (const cp_chunk *chunk = backing->discarded_chunks; chunk; chunk = chunk->next)
+        held[cp_is_on_host(chunk)] += chunk->size;
     if (held[0] != backing->held || held[1] != backing->host_held) return "the bytes held are not those of the chunks";
-    CP_FOR_EACH_SPAN (span, space->heap) {
-        stale -= span->state == CP_STALE;
-        if (!cp_is_mapped(space, span)) continue;
+    CP_FOR_EACH_SPAN (span, &space->heap) {
+        if (span->is_edge || cp_is_hole(space, span)) continue;
         mapped += span->size;
         for (uint64_t at = span->address; at < cp_end(span);) {
             const cp_chunk *chunk = cp_chunk_at(backing, at);
             if (!chunk) return "a span in use has no chunk under it";
-            if (chunk->on_host && span->zone != CP_ON_HOST) return "host memory lies outside the host zone";
-            at = cp_end(&chunk->extent);
+            if (cp_is_on_host(chunk) != (span->zone == CP_ON_HOST)) return "a span's zone is not where its chunk is";
+            at = cp_chunk_end(chunk);
         }
     }
-    if (stale) return "the stale addresses are not those of the deferred unmaps";
-    return mapped == in_chunks ? NULL : "a chunk lies under addresses that are out of use";
+    if (mapped != in_chunks) return "a chunk lies under addresses that are out of use";
+    return check_lanes(&space->lanes, aliases);
 }
 
-static const char *check_blocks(const cp_pool *pool, size_t references) {
-    const cp_order *order = &pool->order;
-    uint64_t live = 0, any_stream = 0, pending = 0;
-    size_t listed = 0, uses = pool->legacy != NULL;
-    for (const cp_span *block = order->pending; block; block = block->next_pending, listed++) {
-        if (block->state != CP_PENDING) return "the pending list holds a span that is not pending";
-        pending += block->size;
-    }
-    for (const cp_span *block = order->captured; block; block = block->next_pending) listed++;
-    CP_FOR_EACH_SPAN (span, &pool->heap) {
-        if (span->state != CP_LIVE && span->state != CP_PENDING) continue;
-        if (span->state == CP_LIVE) live += span->size;
-        if (span->state == CP_PENDING && span->any_stream) any_stream += span->size;
-        listed -= span->state == CP_PENDING;
-        CP_FOR_EACH_USE (use, span) uses++;
-    }
-    if (listed) return "a pending block is missing from the list";
-    if (references != uses && !pool->waiting) return "the owners' counts of references are wrong";
-    if (pending != order->pending_bytes || any_stream != order->any_stream_bytes)
-        return "the pending bytes are miscounted";
-    return live == pool->counters.live_bytes ? NULL : "the live bytes are not those of the live blocks";
+/* Blocks */
+
+/* The home of the byte that `address` in the block's lane shows, and how many bytes follow it in that chunk. */
+static uint64_t resolve(const cp_block *block, uint64_t address, uint64_t *length) {
+    *length = block->size;
+    if (!block->lane) return address;
+    const cp_mapping *alias = block->lane->first;
+    while (alias && cp_alias_end(alias) <= address) alias = alias->next_in_lane;
+    if (!alias || alias->address > address) return 0;
+    *length = cp_alias_end(alias) - address;
+    return alias->chunk->address + (address - alias->address);
 }
 
-static const char *check_owners(const cp_pool *pool) {
-    const cp_owners *owners = &pool->order.owners;
-    size_t count = 0, references = 0;
-    for (const cp_owner *owner = owners->all; owner; owner = owner->next, count++) {
-        const char *fault = cp_list_check(&owner->free_list);
+/* Spans never overlap, and each has one block. So if every block's addresses lead to its own pieces, no byte is in two
+ * blocks, through any alias. */
+static const char *check_pieces(const cp_block *block, size_t *pieces) {
+    uint64_t at = block->address, length;
+    for (const cp_span *piece = block->pieces; piece; piece = piece->next_piece, ++*pieces) {
+        for (uint64_t home = piece->address; home < cp_end(piece); home += length, at += length) {
+            if (piece->block != block || resolve(block, at, &length) != home)
+                return "a block's addresses lead to bytes that are not its own";
+            length = CP_MIN(length, cp_end(piece) - home);
+        }
+    }
+    return at == block->address + block->size ? NULL : "a block's size is not that of its pieces";
+}
+
+static const char *check_blocks(cp_pool *pool, size_t listed, size_t references) {
+    const cp_space *space = cp_space_of(pool);
+    uint64_t live = 0;
+    size_t taken = 0, pieces = 0, in_lanes = 0, referring = 2; /* the pool's own two owners */
+    for (const cp_block *block = pool->order.captured; block; block = block->next) listed++;
+    CP_FOR_EACH_SPAN (span, &space->heap) {
+        const cp_block *block = cp_block_starting_with(span);
+        taken += cp_is_taken(span);
+        if (!block) continue;
+        const char *fault = check_pieces(block, &pieces);
         if (fault) return fault;
-        for (int zone = 0; zone < CP_ZONES; zone++)
-            for (const cp_span *range = cp_list_find(&owner->free_list, zone, 0, 0); range;
-                 range = cp_list_after(range))
-                if (range->freed_at > owner->last_free) return "a range is newer than its owner's last free";
-        references += owner->references;
+        live += block->state == CP_LIVE ? block->size : 0;
+        listed -= block->state != CP_LIVE;
+        in_lanes += block->lane != NULL;
+        referring += 1 + (block->capture != NULL);
     }
-    return count == owners->count ? check_blocks(pool, references) : "the count of owners is wrong";
+    for (const cp_lane *lane = space->lanes.oldest; lane; lane = lane->next) in_lanes -= lane->blocks;
+    if (taken != pieces) return "a taken span is in no block";
+    if (in_lanes) return "the lanes' blocks are miscounted";
+    if (listed) return "a freed block is missing from its list";
+    if (references != referring && !pool->in_driver) return "the owners' counts of references are wrong";
+    return live == pool->placer.live ? NULL : "the live bytes are not those of the live blocks";
+}
+
+static const char *check_owners(cp_pool *pool) {
+    size_t count = 0, listed = 0, references = 0;
+    CP_FOR_EACH_OWNER (owner, &pool->order.owners) {
+        const char *fault = cp_list_check(&owner->list);
+        if (fault) return fault;
+        uint64_t pending = 0;
+        for (const cp_block *block = owner->first_pending; block; block = block->next, listed++) pending += block->size;
+        if (pending != owner->pending_bytes) return "the pending bytes are miscounted";
+        references += owner->references;
+        count++;
+    }
+    return count == pool->order.owners.count ? check_blocks(pool, listed, references) : "the count of owners is wrong";
 }
 
 const char *cp_pool_check(cp_pool *pool) {
     if (cp_pool_lock(pool)) return cp_error();
-    const char *fault = cp_heap_check(&pool->heap);
-    if (!fault) fault = cp_list_check(&pool->order.idle);
-    if (!fault) fault = cp_list_check(&pool->space.holes);
-    if (!fault) fault = check_chunks(&pool->space);
+    const cp_space *space = cp_space_of(pool);
+    const char *fault = cp_heap_check(&space->heap);
+    if (!fault) fault = cp_list_check(&space->idle);
+    if (!fault) fault = cp_list_check(&space->holes);
+    if (!fault) fault = check_chunks(space);
     if (!fault) fault = check_owners(pool);
     cp_pool_unlock(pool);
     return fault;

@@ -1,7 +1,10 @@
 """What device pools and host pools share: counters, limits, trimming and the way out of a failed allocation."""
 
 import gc
+import threading
+import time
 import warnings
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,7 +12,7 @@ from cupool._alloc.options import Options, Size
 from cupool._cupy import binding, classes, watch
 from cupool._cupy.interrupts import WeakRegistry
 from cupool._native import check, core, error_for, ffi, lib, text
-from cupool._util.sizes import MAX_BYTES, parse_bytes
+from cupool._util.sizes import parse_bytes
 
 if TYPE_CHECKING:
     from cupool._alloc.callbacks import Callbacks
@@ -19,6 +22,7 @@ else:
     _CoreAllocator = core.Allocator
 
 _BACKENDS = ("auto", "vmm", "malloc", "managed", "pinned", "pageable")  # in the order of cp_backend
+_REPAIR_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -72,11 +76,9 @@ class Pool:
             raise AssertionError(text(fault))
 
     def _trim(self, stream: int | None = None) -> None:
-        watch.end_abandoned_captures()
         try:
             check(lib.cp_pool_trim(self._handle(), ffi.NULL if stream is None else ffi.new("uintptr_t *", stream)))
         finally:
-            self._where()[0]._let_go_of_streams()
             core.close_orphans()
 
     @property
@@ -85,7 +87,7 @@ class Pool:
         return _BACKENDS[int(self._counters().backend)]
 
     def free_all_blocks(self) -> None:
-        """Return the idle memory. This waits for the GPU, and does nothing while a stream is capturing."""
+        """Return the idle memory. This waits for the GPU. During a capture, it happens when that ends."""
         self._trim()
 
     def n_free_blocks(self) -> int:
@@ -153,10 +155,7 @@ class Pool:
             stream_device = getattr(stream, "device_id", -1)
             if not isinstance(stream_device, int) or stream_device < 0:
                 stream_device = allocator._default_stream_device(device)
-            stream_ref = binding.keep_stream(stream) if handle > 2 and hasattr(stream, "ptr") else None
-            check(
-                allocator._record(block, address, device, stream_ref or stream, handle, stream_device, bool(stream_ref))
-            )
+            check(allocator._record(block, address, device, stream, handle, stream_device, watch.stream_lasts(stream)))
 
 
 class Allocator(_CoreAllocator, Pool):
@@ -178,12 +177,8 @@ class Allocator(_CoreAllocator, Pool):
         return getattr(binding.module().cuda, name)(allocator)
 
     def __init__(self, options: Options) -> None:
-        cache_limit = 2**64 - 1 if options.cache_limit is None else options.cache_limit
-        backend = _BACKENDS.index(options.backend)
-        limits = options.limit, options.limit_fraction, cache_limit
-        always_compact = options.compact == "always"
-        registry = self._open(backend, *limits, options.slack, options.move_budget, options.overflow, always_compact)
-        self._registry = ffi.cast("cp_registry *", registry)
+        native = _native_options(options)
+        self._registry = ffi.cast("cp_registry *", self._open(int(ffi.cast("uintptr_t", native))))
         self._options = options
         self._limits: dict[int, int] = {}  # by device, as the user gave them. The core's may be lower.
         _allocators.add(self)
@@ -215,42 +210,55 @@ class Allocator(_CoreAllocator, Pool):
     def _default_stream_device(self, device: int) -> int:
         return device
 
-    def _out_of_memory(self, size: int, device: int, *, restoring: bool = False) -> Exception:
+    def _out_of_memory(self, size: int, device: int, reason: str = "", *, restoring: bool = False) -> Exception:
         raise NotImplementedError
-
-    def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:
-        """As `_failed`, once making room has not helped. `reason` is the core's."""
-        raise self._out_of_memory(size, device)
 
     def _warn(self, device: int) -> None:
         """Only a device pool has anything to warn of."""
 
     def _make_room(self, device: int) -> None:
         gc.collect()
-        watch.end_abandoned_captures()
+
+    def _recover(self, device: int, size: int, round: int) -> bool:
+        limit = self._limits.get(device) or self._options.limit
+        if round or 0 < limit < size - self._options.overflow:
+            return False
+        self._make_room(device)
+        return True
 
     def _set_limit(self, pool: Any, device: int, limit: int) -> None:
         lib.cp_pool_set_limit(pool, limit)
 
-    def _end_abandoned_captures(self) -> None:
-        watch.end_abandoned_captures()
-
-    def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> bool:
-        self._let_go_of_streams()
-        pool = lib.cp_registry_find(self._registry, device)
+    def _failed(self, status: int, message: bytes, size: int, device: int) -> None:
         reason = message.decode(errors="replace")
-        overflow_refused = status == lib.CP_UNSUPPORTED and attempt < 0
-        if not pool or (status != lib.CP_NO_MEMORY and not overflow_refused):
-            raise error_for(status, reason)
-        counters, survey = ffi.new("cp_counters *"), ffi.new("cp_survey *")
-        lib.cp_pool_counters(pool, counters)
-        lib.cp_pool_survey(pool, survey)
-        most = MAX_BYTES >> 8 if counters.backend == lib.CP_MANAGED else survey.device_total_bytes or MAX_BYTES
-        limit = self._limits.get(device, counters.limit)
-        if attempt or size > min(most, limit or most) + self._options.overflow:
-            return self._last_resort(size, device, attempt, reason)
-        self._make_room(device)
-        return False
+        shortages = lib.CP_NO_MEMORY, lib.CP_TOO_LARGE, lib.CP_UNSUPPORTED
+        if status in shortages and lib.cp_registry_find(self._registry, device):
+            raise self._out_of_memory(size, device, reason)
+        raise self._error(status, reason, device)
+
+    def _error(self, status: int, message: str, device: int) -> Exception:
+        if status == lib.CP_UNMAPPED:
+            threading.Thread(target=_keep_repairing, args=(weakref.ref(self), device), daemon=True).start()
+        return error_for(status, message)
+
+
+def _keep_repairing(reference: "weakref.ref[Allocator]", device: int) -> None:
+    """Any call on the pool tries to map its memory back, but the program may make none before it uses its arrays."""
+    counters = ffi.new("cp_counters *")
+    core.may_call_cuda()
+    while allocator := reference():
+        if lib.cp_pool_counters(allocator._handles()[device], counters) or not counters.needs_repair:
+            return
+        del allocator
+        time.sleep(_REPAIR_SECONDS)
+
+
+def _native_options(options: Options) -> Any:
+    fields = {name: getattr(options, name) for name in ("limit", "limit_fraction", "slack", "move_budget", "overflow")}
+    fields["backend"] = _BACKENDS.index(options.backend)
+    fields["cache_limit"] = 2**64 - 1 if options.cache_limit is None else options.cache_limit
+    fields["always_compact"] = options.compact == "always"
+    return ffi.new("cp_options *", fields)
 
 
 _allocators: WeakRegistry[Allocator] = WeakRegistry()
@@ -286,13 +294,3 @@ def stream_handle(stream: Any) -> int:
     if isinstance(stream, bool) or not isinstance(stream, int) or not 0 <= stream < 2**64:
         raise TypeError(f"a stream must be a CuPy stream, have __cuda_stream__, or be a handle, not {stream!r}")
     return stream
-
-
-def _poll_all() -> None:
-    """A capture can take only idle memory, and once it has begun its stream can no longer be asked."""
-    for allocator in allocators():
-        for pool in allocator._handles().values():
-            lib.cp_pool_poll(pool)
-
-
-watch.before_capture.append(_poll_all)

@@ -9,17 +9,14 @@ class Callbacks(Protocol):
     def _malloc(self, size: Any) -> Any:
         """Serve a call of `malloc` that the native route does not take."""
 
-    def _failed(self, status: int, message: bytes, size: int, device: int, attempt: int) -> bool:
-        """Raise the error of a failed allocation, or return to have it tried again. `attempt` counts from 0.
+    def _recover(self, device: int, size: int, round: int) -> bool:
+        """Make room for a request that has failed, and tell whether to try it again. `round` counts from 0."""
 
-        True makes the next try the last, which may overflow to the host. If that fails too, `attempt` is -1.
-        """
+    def _failed(self, status: int, message: bytes, size: int, device: int) -> None:
+        """Raise the error of an allocation that has failed for good."""
 
     def _warn(self, device: int) -> None:
         """Called after a block has overflowed to the host, or a peer was refused access, for the first time."""
-
-    def _end_abandoned_captures(self) -> None:
-        """Called before an allocation while any capture is open."""
 
     def _tell_hooks(
         self, method: Literal["free_preprocess", "free_postprocess"], device: int, size: int, address: int, name: int

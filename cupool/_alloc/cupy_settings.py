@@ -118,7 +118,6 @@ def trim(pool: Any) -> None:
     if isinstance(pool, Allocator):
         for handle in pool._handles().values():
             lib.cp_pool_trim(handle, ffi.NULL)  # it fails if the context was reset, having returned what was left
-        pool._let_go_of_streams()
     else:
         for device in active_devices():
             binding.trim(pool, device)

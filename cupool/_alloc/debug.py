@@ -12,7 +12,7 @@ from typing import Any
 from cupool._alloc.base import Allocator
 from cupool._cupy import binding, watch
 from cupool._cupy.interrupts import finalizer
-from cupool._native import lib
+from cupool._native import core, lib
 from cupool._util.frames import calling_line
 
 GUARD_BYTES = 512
@@ -53,7 +53,7 @@ def _guarded_type() -> Any:
 
         def free(self) -> None:
             try:
-                if self.ptr and self._checked and self._pid == os.getpid():
+                if self.ptr and self._checked and self._pid == os.getpid() and core.may_call_cuda():
                     self._check()
             finally:
                 super().free()

@@ -53,7 +53,7 @@ class _HostMemory(Allocator):
     def _default_stream_device(self, device: int) -> int:
         return binding.current_device() if binding.loaded() else -1
 
-    def _out_of_memory(self, size: int, device: int, *, restoring: bool = False) -> Exception:
+    def _out_of_memory(self, size: int, device: int, reason: str = "", *, restoring: bool = False) -> Exception:
         held, limit = self.total_bytes(), self.get_limit()
         message = f"Out of {self._options.backend} host memory allocating {size:,} bytes (held so far: {held:,} bytes"
         message += f", limit: {limit:,} bytes)." if limit else ")."

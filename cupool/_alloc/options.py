@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cupool._util.sizes import parse_bytes
 
 BACKENDS = ("auto", "vmm", "malloc", "managed")
-COMPACT_MODES = ("auto", "always", "never")
+COMPACT_MODES = ("never", "always")
 DEFAULT_SLACK = 0.01
 DEFAULT_MOVE_BUDGET = 0.02
 Size = int | str
@@ -33,7 +33,7 @@ def device_options(
     slack: float,
     *,
     move_budget: float = DEFAULT_MOVE_BUDGET,
-    compact: str = "auto",
+    compact: str | None = None,
     overflow: Size | None = None,
 ) -> Options:
     """An argument left at its default gives way to the environment."""
@@ -93,8 +93,8 @@ def _fraction(value: object, name: str, example: float) -> float:
 
 def _compact(compact: object) -> str:
     name = "compact"
-    if compact == "auto":
-        compact, name = os.environ.get("CUPOOL_COMPACT", "").strip().lower() or "auto", "CUPOOL_COMPACT"
+    if compact is None:
+        compact, name = os.environ.get("CUPOOL_COMPACT", "").strip().lower() or "never", "CUPOOL_COMPACT"
     if not isinstance(compact, str) or compact not in COMPACT_MODES:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, COMPACT_MODES))}, not {compact!r}")
     return compact

@@ -28,7 +28,7 @@ class _DeviceMethods(Pool):
     def free_all_blocks(self, stream: Any = None) -> None:
         """Return the idle memory to the device; with `stream`, what other streams have cached stays.
 
-        This waits for the GPU, and does nothing while a stream is capturing.
+        This waits for the GPU. During a capture, it happens when that ends.
         """
         self._trim(None if stream is None else stream_handle(stream))
         if stream is None:
@@ -79,9 +79,9 @@ class MemoryPool(Allocator, _DeviceMethods):
         backend: "vmm", "malloc", "managed" or "auto". `cupy.cuda.malloc_managed` means "managed".
         limit: The most bytes held per device: `2**30`, "8GiB" or "80%".
         cache_limit: The most idle bytes kept per device. A free that passes it trims the pool.
-        slack: How far bytes held may exceed the peak of live bytes before idle chunks are moved.
-        move_budget: The share of the elapsed time that moves may take while the device has room.
-        compact: Whether to compact before failing: "auto" (if no other thread can use the GPU), "always" or "never".
+        slack: How far bytes held may exceed the peak of live bytes before free chunks are mapped again.
+        move_budget: The share of the program's least GPU time that this may take while the device has room.
+        compact: "always" compacts before a request fails. You vouch that nothing else is using the GPU then.
         overflow: The most host memory that stands in for device memory when that runs out, such as "32GiB".
         allocator: CuPy's name for the first argument. With a function of your own, you get CuPy's pool and a warning.
     """
@@ -96,7 +96,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         slack: float = DEFAULT_SLACK,
         *,
         move_budget: float = DEFAULT_MOVE_BUDGET,
-        compact: str = "auto",
+        compact: str | None = None,
         overflow: Size | None = None,
         allocator: Any = None,
     ) -> None:
@@ -251,24 +251,13 @@ class MemoryPool(Allocator, _DeviceMethods):
         share = max(1, limit - self._predecessors.held_bytes(device)) if limit else 0
         lib.cp_pool_set_limit(pool, share)
 
-    def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:
-        refusal = ""
-        if attempt != 0:
-            compacted, refusal = relocation.compact_for(self.device(device), size, everything=attempt != 1)
-            if compacted:
-                return False
-        if attempt >= 0 and self._options.overflow:
-            if attempt:
-                relocation.make_headroom(self.device(device))
-            return True
-        if attempt < 0:
-            refusal = f"The request could not overflow to the host: {reason}. {refusal}".rstrip()
-        raise self._out_of_memory(size, device, refusal)
-
-    def _out_of_memory(self, size: int, device: int, note: str = "", *, restoring: bool = False) -> Exception:
+    def _out_of_memory(self, size: int, device: int, reason: str = "", *, restoring: bool = False) -> Exception:
         from cupool._alloc.oom import out_of_memory
 
-        return out_of_memory(self.device(device), size, note, restoring=restoring)
+        notes = [] if restoring else [relocation.why_compaction_did_not_help(self.device(device), size)]
+        if self._options.overflow and not restoring:
+            notes.insert(0, f"The request could not overflow to the host: {reason}.")
+        return out_of_memory(self.device(device), size, " ".join(notes).strip(), restoring=restoring)
 
     def _warn(self, device: int) -> None:
         counters = self.device(device)._counters()

@@ -52,7 +52,7 @@ def route() -> str:
         with _binding:
             if _route is None:
                 per_thread = sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr() == 2
-                core.bind_streams(_current_stream, keep_stream, cupy.cuda.Stream.null, 2 if per_thread else 0)
+                _bind_streams(cupy.cuda.Stream.null, 2 if per_thread else 0)
                 watch.start(cupy)
                 fallback_reason = _bind_native(cupy)
                 _route = "public" if fallback_reason else "native"
@@ -78,20 +78,27 @@ def is_cupys_pool(pool: object) -> bool:
 
 
 def trim(pool: Any, device: int) -> None:
-    """Trim one of CuPy's own pools, unless that would spoil a capture."""
+    """Trim one of CuPy's own pools. That may spoil a capture, so during one it is put off."""
     with on_device(device):
-        if not watch.capturing(module().cuda.get_current_stream()):
+        if watch.capturing(module().cuda.get_current_stream()):
+            watch.after_captures.append(functools.partial(trim, pool, device))
+        else:
             pool.free_all_blocks()
 
 
 def stream_lasts(stream: object) -> bool:
-    """Whether the object owns its stream, so that holding it keeps the handle valid."""
+    """Whether the object owns its stream, so that the handle is valid for as long as the object lives."""
     return isinstance(stream, module().cuda.Stream) and getattr(stream, "_foreign_stream_ref", None) is None
 
 
-def keep_stream(stream: object) -> object:
-    """What a pool holds to keep the handle valid, or None if nothing can."""
-    return watch.StreamRef(stream) if stream_lasts(stream) else None
+def _bind_streams(null_stream: object, null_handle: int) -> None:
+    core.bind_streams(_current_stream, watch.stream_lasts, _is_python_thread, null_stream, null_handle)
+
+
+def _is_python_thread() -> bool:
+    """The driver runs host callbacks in a thread of its own, for which `threading` has at most a stand-in."""
+    thread = vars(threading)["_active"].get(threading.get_ident())
+    return thread is not None and not isinstance(thread, vars(threading)["_DummyThread"])
 
 
 def _current_stream(device: int) -> object:
@@ -166,4 +173,4 @@ def wrapper_type() -> Any:
     return Block
 
 
-core.bind_streams(_current_stream, keep_stream, None, 0)
+_bind_streams(None, 0)

@@ -1,7 +1,8 @@
-"""Learns when a MemoryHook is entered or a stream capture begins, by wrapping those four methods of CuPy's.
+"""Learns of CuPy's MemoryHooks, captures and streams, by wrapping the calls that begin and end them.
 
 Asking CuPy for hooks on every allocation would cost a quarter of a hit. A capture on a stream that no pool has seen
-cannot be found by asking at all, yet waiting for the device would ruin it.
+cannot be found by asking at all, yet waiting for the device would ruin it. And a pool may use a stream's handle only
+if it will hear of that stream's end.
 """
 
 import contextlib
@@ -9,39 +10,23 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from cupool._cupy import scratch
-from cupool._cupy.interrupts import WeakRegistry, finalizer
+from cupool._cupy.interrupts import finalizer
 from cupool._native import check, core, lib
-
-
-class StreamRef:
-    """A pool's hold on a stream, which can be told from the program's own references."""
-
-    __slots__ = ("__weakref__", "stream")
-
-    def __init__(self, stream: object) -> None:
-        self.stream = stream
-        _stream_refs.add(self)
 
 
 class _Token:
     """Something to refer to weakly."""
 
 
-class _Capture(NamedTuple):
-    owner: Callable[[], object]  # a weak reference to what the capture cannot outlive
-    thread: int | None  # the only one that may end it
-
-
-before_capture: list[Callable[[], None]] = []
+after_captures: list[Callable[[], None]] = []
+"""Each is called once, when the last capture ends."""
 _entered: set[tuple[int, str]] = set()
-# The core keeps the one list of open captures. This only says how each of CuPy's can come to an end.
-_captures: dict[tuple[int, int], _Capture] = {}
-_stream_refs: WeakRegistry[StreamRef] = WeakRegistry()
+_captures: dict[int, object] = {}  # those begun through CuPy, by the core's key for the stream
 _thread = threading.local()
 _started = False
 
@@ -52,7 +37,7 @@ def start(cupy: ModuleType) -> None:
     if not _started:
         _started = True
         _watch_hooks(cupy.cuda.MemoryHook)
-        _watch_captures(cupy, sys.modules["cupy.cuda.stream"]._BaseStream)
+        _watch_streams(cupy.cuda)
 
 
 def hooks() -> list[Any]:
@@ -65,24 +50,18 @@ def capturing(stream: Any) -> bool:
     return lib.cp_capture_is_open() or (stream.ptr > 1 and stream.is_capturing())
 
 
-def end_abandoned_captures() -> None:
-    """Dropping a stream ends its capture, as after an exception. The pools' own hold on it must not prevent that."""
-    for name in list(_captures):
-        capture = _captures.get(name)
-        # The thread comes first, since even a look at the stream is a reference that its own thread could count.
-        if capture is None or capture.thread not in (None, threading.get_ident()):
-            continue
-        if _only_pools_hold(id(capture.owner())) and _captures.pop(name, None) is not None:
-            runtime = sys.modules["cupy.cuda"].runtime
-            with contextlib.suppress(runtime.CUDARuntimeError):  # a spoiled capture ends with an error and no graph
-                runtime.graphDestroy(runtime.streamEndCapture(name[0]))
-            lib.cp_capture_end(name[0])
+def stream_lasts(stream: object) -> bool:
+    """Whether the object owns its stream, and will announce that stream's end."""
+    owns = _started and isinstance(stream, sys.modules["cupy.cuda.stream"].Stream)
+    return owns and getattr(stream, "_foreign_stream_ref", None) is None
 
 
-def _only_pools_hold(stream_id: int) -> bool:
-    refs = [ref for ref in _stream_refs.alive() if id(ref.stream) == stream_id]
-    alone = StreamRef(object())  # what else the count includes depends on the version of Python
-    return bool(refs) and sys.getrefcount(refs[0].stream) - len(refs) == sys.getrefcount(alone.stream) - 1
+def end_capture(key: int, may_trim: bool = True) -> None:
+    """Tell the pools that the capture on the stream with this key is over."""
+    lib.cp_announce_capture_end(key, may_trim)
+    if may_trim and not lib.cp_capture_is_open():
+        for _ in range(len(after_captures)):  # one may put itself off again
+            after_captures.pop(0)()
 
 
 def _watch_hooks(base: Any) -> None:
@@ -106,58 +85,91 @@ def _watch_hooks(base: Any) -> None:
     core.count_hooks(len(_entered))
 
 
-def _watch_captures(cupy: ModuleType, base: Any) -> None:
-    begin, end = base.begin_capture, base.end_capture
+@contextlib.contextmanager
+def _beginning(runtime: ModuleType, handle: int, device: int, lasting: bool) -> Iterator[None]:
+    device = device if device >= 0 else runtime.getDevice()
+    key = lib.cp_announced_stream_key(handle, device)
+    if key in _captures or handle in (0, runtime.streamLegacy):
+        yield  # CUDA's to refuse
+        return
+    _captures[key] = None
+    try:
+        if handle == runtime.streamPerThread:  # which goes with its thread
+            token = vars(_thread).setdefault("token", _Token())
+            _captures[key] = weakref.ref(token, finalizer(lambda _: _close(key, may_trim=False)))
+        check(lib.cp_announce_capture(handle, device, lasting, scratch.current_group()))
+        yield
+    except BaseException:
+        _close(key)
+        raise
+    lib.cp_announce_capture_begun(handle, device)
 
-    def key(stream: Any) -> tuple[int, int]:
-        return stream.ptr, threading.get_ident() if stream.ptr == cupy.cuda.runtime.streamPerThread else 0
 
-    def poll() -> None:
-        for prepare in before_capture:
-            prepare()
+@contextlib.contextmanager
+def _ending(runtime: ModuleType, handle: int) -> Iterator[None]:
+    key = lib.cp_announced_stream_key(handle, runtime.getDevice())
+    try:
+        yield
+    finally:
+        if key in _captures and not _goes_on(runtime, handle):
+            _close(key)
 
-    def close(name: tuple[int, int]) -> None:
-        if _captures.pop(name, None):
-            lib.cp_capture_end(name[0])
 
-    def goes_on(stream: Any) -> bool:
-        """A capture survives an attempt to end it from the wrong thread, if only as a spoiled one."""
-        try:
-            return key(stream) in _captures and bool(stream.is_capturing())
-        except RuntimeError as error:  # a plain one is CuPy's answer for a spoiled capture
-            return not isinstance(error, cupy.cuda.runtime.CUDARuntimeError)
+def _goes_on(runtime: ModuleType, handle: int) -> bool:
+    """A capture survives an attempt to end it from the wrong thread, if only as a spoiled one."""
+    try:
+        return bool(runtime.streamIsCapturing(handle))
+    except RuntimeError as error:  # a plain one is CuPy's answer for a spoiled capture
+        return not isinstance(error, runtime.CUDARuntimeError)
+
+
+def _close(key: int, may_trim: bool = True) -> None:
+    end_capture(key, may_trim)
+    _captures.pop(key, None)
+
+
+def _announce_end(handle: int, captures: dict[int, object] = _captures) -> None:
+    core.may_call_cuda()  # which settles that for this thread
+    lib.cp_announce_stream_end(handle)
+    captures.pop(handle, None)
+
+
+def _before_finalizer(stream: Any, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not finalizing() and stream_lasts(stream):
+        _announce_end(getattr(stream, "ptr", 0))
+
+
+def _watch_streams(cuda: ModuleType) -> None:
+    runtime, base = cuda.runtime, sys.modules["cupy.cuda.stream"]._BaseStream
+    begin_method, end_method = base.begin_capture, base.end_capture
+    begin, end, destroy = runtime.streamBeginCapture, runtime.streamEndCapture, runtime.streamDestroy
+
+    @functools.wraps(begin_method)
+    def begin_capture(stream: Any, *arguments: Any, **options: Any) -> Any:
+        with _beginning(runtime, stream.ptr, stream.device_id, stream_lasts(stream)):
+            return begin_method(stream, *arguments, **options)
+
+    @functools.wraps(end_method)
+    def end_capture(stream: Any, *arguments: Any, **options: Any) -> Any:
+        with _ending(runtime, stream.ptr):
+            return end_method(stream, *arguments, **options)
 
     @functools.wraps(begin)
-    def announced_begin(stream: Any, *arguments: Any, **options: Any) -> Any:
-        name = key(stream)
-        if name in _captures or stream.ptr in (0, 1):
-            return begin(stream, *arguments, **options)  # CuPy's to refuse
-        end_abandoned_captures()
-        poll()
-        device = stream.device_id if stream.device_id >= 0 else cupy.cuda.runtime.getDevice()
-        check(lib.cp_capture_begin(stream.ptr, device))
-        lib.cp_capture_share(stream.ptr, scratch.current_group())
-        # Destroying a stream ends its capture too, and the per-thread stream goes with its thread.
-        owner = vars(_thread).setdefault("token", _Token()) if name[1] else stream
-        relaxed = (*arguments, options.get("mode"))[0] in (None, cupy.cuda.runtime.streamCaptureModeRelaxed)
-        _captures[name] = _Capture(
-            weakref.ref(owner, finalizer(lambda _: close(name))), None if relaxed else threading.get_ident()
-        )
-        try:
-            result = begin(stream, *arguments, **options)
-        except BaseException:
-            close(name)
-            raise
-        if name[1]:  # no other thread can ask about this thread's stream, so the pools must learn of its capture now
-            poll()
-        return result
+    def streamBeginCapture(stream: int, *arguments: Any, **options: Any) -> Any:
+        with _beginning(runtime, int(stream), -1, False):
+            return begin(stream, *arguments, **options)
 
     @functools.wraps(end)
-    def announced_end(stream: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            return end(stream, *arguments, **options)
-        finally:
-            if not goes_on(stream):
-                close(key(stream))
+    def streamEndCapture(stream: int) -> Any:
+        with _ending(runtime, int(stream)):
+            return end(stream)
 
-    base.begin_capture, base.end_capture = announced_begin, announced_end
+    @functools.wraps(destroy)
+    def streamDestroy(stream: int) -> Any:
+        _announce_end(int(stream))
+        return destroy(stream)
+
+    base.begin_capture, base.end_capture = begin_capture, end_capture
+    cuda.Stream.__del__ = core.Finalizer(_before_finalizer, cuda.Stream.__del__)
+    for module in (runtime, sys.modules["cupy_backends.cuda.api.runtime"]):
+        vars(module).update({each.__name__: each for each in (streamBeginCapture, streamEndCapture, streamDestroy)})

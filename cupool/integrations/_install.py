@@ -30,7 +30,7 @@ def install(
     *,
     libraries: Iterable[str] = ("cupy",),
     move_budget: float = DEFAULT_MOVE_BUDGET,
-    compact: str = "auto",
+    compact: str | None = None,
     overflow: Size | None = None,
 ) -> MemoryPool:
     """Make `libraries` and the C interface share one pool. The other options are those of `MemoryPool`.

@@ -16,7 +16,7 @@ _NO_POOL = 0, 0
 @dataclass
 class _Capture:
     graph: "weakref.ref[Any]"  # its callback closes the capture
-    stream: int
+    stream_key: int
 
 
 _open: dict[int, _Capture] = {}  # by the id of the graph
@@ -32,16 +32,16 @@ def watch_captures(graph_type: Any, current_stream: Callable[[], Any]) -> None:
         if key in _open or not stream.cuda_stream:
             return begin(graph, *arguments, **options)  # PyTorch's to refuse
         graph._cupool_group = _group_of(arguments[0] if arguments else options.get("pool"))
-        for prepare in watch.before_capture:
-            prepare()
+        name = stream.cuda_stream, stream.device_index
         try:
-            _open[key] = _Capture(weakref.ref(graph, functools.partial(_close, key)), stream.cuda_stream)
-            check(lib.cp_capture_begin(stream.cuda_stream, stream.device_index))
-            lib.cp_capture_share(stream.cuda_stream, graph._cupool_group)
-            return begin(graph, *arguments, **options)
+            _open[key] = _Capture(weakref.ref(graph, functools.partial(_close, key)), lib.cp_announced_stream_key(*name))
+            check(lib.cp_announce_capture(*name, False, graph._cupool_group))
+            result = begin(graph, *arguments, **options)
         except BaseException:
             _close(key)
             raise
+        lib.cp_announce_capture_begun(*name)
+        return result
 
     @functools.wraps(pool_of)
     def noted_pool(graph: Any) -> Any:
@@ -78,8 +78,8 @@ def _closing(end: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @finalizer
-def _close(key: int, _dead_reference: object = None) -> None:
+def _close(key: int, dead_reference: object = None) -> None:
     if key in _open:
-        stream = _open[key].stream
+        stream_key = _open[key].stream_key
         del _open[key]
-        lib.cp_capture_end(stream)
+        watch.end_capture(stream_key, may_trim=dead_reference is None)

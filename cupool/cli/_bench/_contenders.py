@@ -85,7 +85,7 @@ def _open_cupool(options: dict[str, Any], limit: int) -> Iterator[OpenPool]:
 
 
 class _PoolWithoutCupy(MemoryPool):
-    def _out_of_memory(self, size: int, device: int, note: str = "", *, restoring: bool = False) -> Exception:
+    def _out_of_memory(self, size: int, device: int, reason: str = "", *, restoring: bool = False) -> Exception:
         return MemoryError()
 
 

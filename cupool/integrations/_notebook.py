@@ -9,14 +9,14 @@ from IPython.core.error import UsageError
 from IPython.core.magic import output_can_be_silenced
 from IPython.display import display
 
-from cupool._alloc import call_sites
 from cupool._alloc.base import allocators
-from cupool._alloc.holders import search
-from cupool._alloc.holders.model import Cause
-from cupool._alloc.holders.roots import OUTPUT_NAME, SAVED_TRACEBACK_NAMES
 from cupool._alloc.installation import installation
 from cupool._alloc.pool import DevicePool, MemoryPool
-from cupool._alloc.snapshot import BlockList
+from cupool._diagnosis import call_sites
+from cupool._diagnosis.holders import search
+from cupool._diagnosis.holders.model import Cause
+from cupool._diagnosis.holders.roots import OUTPUT_NAME, SAVED_TRACEBACK_NAMES
+from cupool._diagnosis.snapshot import BlockList
 from cupool._util.errors import CupoolError
 from cupool._util.sizes import format_bytes
 from cupool.integrations._install import install

@@ -3,8 +3,8 @@
 import linecache
 from collections import Counter
 
-from cupool._alloc import call_sites
-from cupool._alloc.places import origin
+from cupool._diagnosis import call_sites
+from cupool._diagnosis.places import origin
 from cupool._util.sites import UNKNOWN_SITE, SiteUse, site_lines, split_site
 from cupool.trace import Peaks
 

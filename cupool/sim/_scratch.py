@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cupool._alloc import call_sites
 from cupool._cupy import binding
+from cupool._diagnosis import call_sites
 from cupool._util.sites import split_site
 
 _INDEX_BYTES = 8

@@ -6,8 +6,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc.holders.model import Holder
-from cupool._alloc.snapshot import LiveBlock, Snapshot
+from cupool._diagnosis.holders.model import Holder
+from cupool._diagnosis.snapshot import LiveBlock, Snapshot
 from cupool._util.sites import SiteUse
 from cupool.trace._peaks import Peaks as Peaks
 from cupool.trace._record import Recording as Recording

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from cupool._alloc import call_sites
+from cupool._diagnosis import call_sites
 from cupool._native import ffi, lib
 from cupool._util.sites import UNKNOWN_SITE, SiteUse
 

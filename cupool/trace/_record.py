@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from cupool._alloc import call_sites
 from cupool._alloc.base import allocators
 from cupool._alloc.pool import MemoryPool
+from cupool._diagnosis import call_sites
 from cupool._native import ffi, lib
 from cupool._util.text import printable
 from cupool.trace import _format

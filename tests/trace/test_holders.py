@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import cupool
-from cupool._alloc.holders import search
+from cupool._diagnosis.holders import search
 
 MiB = 1 << 20
 

@@ -13,7 +13,7 @@ import pytest
 from support import run_python
 
 import cupool
-from cupool._alloc.places import origin
+from cupool._diagnosis.places import origin
 
 MiB = 1 << 20
 
@@ -244,7 +244,7 @@ def test_the_prompts_saved_traceback_and_its_release():
 
 
 def test_a_retry_pays_nothing_for_the_text(pool, cupy, monkeypatch):
-    from cupool._alloc import oom
+    from cupool._diagnosis import oom
 
     written = []
     write = oom._Account._write

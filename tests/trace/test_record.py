@@ -15,7 +15,7 @@ import pytest
 from support import run_python
 
 import cupool
-from cupool._alloc import call_sites
+from cupool._diagnosis import call_sites
 from cupool.trace import Recording, SiteUse
 from cupool.trace._readers._read import open_log, read
 from cupool.trace._report._summarise import summarise

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from cupool._alloc import call_sites
 from cupool._alloc.base import Stats, allocators
 from cupool._alloc.pool import MemoryPool
+from cupool._diagnosis import call_sites
 from cupool._util.errors import CupoolError
 from cupool._util.text import printable
 from cupool.cli._run._settings import Settings

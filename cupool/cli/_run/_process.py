@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import cupool
-from cupool._alloc import call_sites
 from cupool._alloc.base import allocators
 from cupool._cupy import binding
+from cupool._diagnosis import call_sites
 from cupool._native import lib
 from cupool._util.imports import when_imported
 from cupool._util.text import printable

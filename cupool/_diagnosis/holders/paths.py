@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupool._alloc.holders import objects
-from cupool._alloc.holders.model import Cause
-from cupool._alloc.holders.objects import is_a, read
+from cupool._diagnosis.holders import objects
+from cupool._diagnosis.holders.model import Cause
+from cupool._diagnosis.holders.objects import is_a, read
 from cupool._util.text import printable
 
 _ITEM = "[*]"

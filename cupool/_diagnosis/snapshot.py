@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc import call_sites
-from cupool._alloc.holders.model import Holder
-from cupool._alloc.places import origin, short_site
 from cupool._cupy import binding
+from cupool._diagnosis import call_sites
+from cupool._diagnosis.holders.model import Holder
+from cupool._diagnosis.places import origin, short_site
 from cupool._native import ffi, lib
 from cupool._util import markup
 from cupool._util.sites import UNKNOWN_SITE, SiteUse, site_lines, site_table
@@ -174,7 +174,7 @@ def take(pool: "DevicePool", *, holders: bool = True) -> Snapshot:
     now = dataclasses.replace(now, blocks=blocks.described())
     if not holders:
         return now
-    from cupool._alloc.holders import search  # it imports NumPy
+    from cupool._diagnosis.holders import search  # it imports NumPy
 
     found = search.find(blocks.sizes())
     return dataclasses.replace(now, holders=found.found, search_complete=found.complete)

@@ -12,11 +12,11 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc.advice import Refusal, advise, growth, on_overflow
-from cupool._alloc.holders import search
-from cupool._alloc.holders.model import Cause, Holder, saved_traceback_holder
-from cupool._alloc.snapshot import BlockList, Snapshot, totals
 from cupool._cupy import binding
+from cupool._diagnosis.advice import Refusal, advise, growth, on_overflow
+from cupool._diagnosis.holders import search
+from cupool._diagnosis.holders.model import Cause, Holder, saved_traceback_holder
+from cupool._diagnosis.snapshot import BlockList, Snapshot, totals
 from cupool._native import lib
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from cupool._alloc.holders.deadline import Deadline
-from cupool._alloc.holders.graph import Graph
-from cupool._alloc.holders.memory import Blocks, Layout
-from cupool._alloc.holders.model import Cause, Holder, title
-from cupool._alloc.holders.objects import frame_of, local_variables
-from cupool._alloc.holders.paths import Namer, Pattern
-from cupool._alloc.holders.roots import Rank, Root, frame_place
+from cupool._diagnosis.holders.deadline import Deadline
+from cupool._diagnosis.holders.graph import Graph
+from cupool._diagnosis.holders.memory import Blocks, Layout
+from cupool._diagnosis.holders.model import Cause, Holder, title
+from cupool._diagnosis.holders.objects import frame_of, local_variables
+from cupool._diagnosis.holders.paths import Namer, Pattern
+from cupool._diagnosis.holders.roots import Rank, Root, frame_place
 from cupool._util.text import printable
 
 _LONG_PATH = 5  # references

@@ -5,14 +5,14 @@ import gc
 import math
 from collections.abc import Iterator, Mapping, Set
 
-from cupool._alloc.holders import roots
-from cupool._alloc.holders.blame import blame
-from cupool._alloc.holders.deadline import Deadline
-from cupool._alloc.holders.graph import Graph
-from cupool._alloc.holders.memory import Blocks
-from cupool._alloc.holders.model import Holders
-from cupool._alloc.holders.roots import Roots
 from cupool._cupy import binding
+from cupool._diagnosis.holders import roots
+from cupool._diagnosis.holders.blame import blame
+from cupool._diagnosis.holders.deadline import Deadline
+from cupool._diagnosis.holders.graph import Graph
+from cupool._diagnosis.holders.memory import Blocks
+from cupool._diagnosis.holders.model import Holders
+from cupool._diagnosis.holders.roots import Roots
 
 # CPU time for each stage. An ordinary program needs a small part of it.
 _USER_SECONDS = 0.6

@@ -5,10 +5,10 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
-from cupool._alloc import call_sites
-from cupool._alloc.holders.model import Cause, Holder
-from cupool._alloc.places import ipython_shell, origin, short_site
-from cupool._alloc.snapshot import BlockList, Snapshot
+from cupool._diagnosis import call_sites
+from cupool._diagnosis.holders.model import Cause, Holder
+from cupool._diagnosis.places import ipython_shell, origin, short_site
+from cupool._diagnosis.snapshot import BlockList, Snapshot
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cupool._alloc.holders.deadline import Deadline
-from cupool._alloc.holders.memory import Blocks
-from cupool._alloc.holders.objects import read
-from cupool._alloc.holders.roots import Root
+from cupool._diagnosis.holders.deadline import Deadline
+from cupool._diagnosis.holders.memory import Blocks
+from cupool._diagnosis.holders.objects import read
+from cupool._diagnosis.holders.roots import Root
 
 _HAS_REFERENCES = 1 << 14  # Py_TPFLAGS_HAVE_GC
 _flags_of = vars(type)["__flags__"].__get__

@@ -12,10 +12,10 @@ from pathlib import PurePath
 from types import FrameType, ModuleType
 from typing import Any
 
-from cupool._alloc import call_sites
-from cupool._alloc.holders.model import SAVED_TRACEBACK, Cause
-from cupool._alloc.holders.objects import is_a, local_variables, named_items, read
-from cupool._alloc.places import ipython_shell, short_file
+from cupool._diagnosis import call_sites
+from cupool._diagnosis.holders.model import SAVED_TRACEBACK, Cause
+from cupool._diagnosis.holders.objects import is_a, local_variables, named_items, read
+from cupool._diagnosis.places import ipython_shell, short_file
 from cupool._util.text import printable
 
 SAVED_TRACEBACK_NAMES = ("last_exc", "last_value", "last_traceback")  # in sys

@@ -3,6 +3,7 @@
 Every array holds its block, so a pool that drops a block never leaves an array pointing at unmapped memory.
 """
 
+import functools
 import math
 import operator
 import os
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from cupool._cupy import binding
 from cupool._cupy.interrupts import finalizer
 from cupool.plan._buffers import POOL_ALIGNMENT, Name
 from cupool.plan._errors import BadBufferError, OutgrownError
@@ -92,9 +94,46 @@ class Block:
         """Bytes of the block as an array, which keeps both the block and `holder` alive."""
         if self.device is None:
             return np.asarray(_HostBytes(self.address + offset, size, (self, holder)))
-        from cupool.plan._device_bytes import device_bytes
+        piece = _block_piece_type()(self.address + offset, size, holder, self.device)
+        piece.block = self
+        return binding.module().ndarray((size,), np.uint8, cuda().MemoryPointer(piece, 0))
 
-        return device_bytes(self, offset, size, holder)
+
+class Piece:
+    """Device memory that is part of another allocation. A subclass also derives from CuPy's `UnownedMemory`.
+
+    `MemoryPool.record_stream` calls its `_record_stream`, since it is the piece that is reused, not the allocation.
+    """
+
+    __slots__ = ()
+
+    def _whole(self) -> Any:
+        """The allocation's `MemoryPointer`."""
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> str:
+        """CuPy reads this to tell whether the host can reach the memory."""
+        return str(getattr(self._whole().mem, "identity", "UnownedMemory"))
+
+
+@functools.cache
+def _block_piece_type() -> Any:
+    """Made on first use, because plans on the host do without CuPy."""
+
+    class BlockPiece(Piece, cuda().UnownedMemory):  # type: ignore[misc]
+        __slots__ = ("block",)
+        block: Block
+
+        def _whole(self) -> Any:
+            return self.block.owner
+
+        def _record_stream(self, pool: object, stream: Any) -> None:
+            for ref in StreamRef.named(stream, self.device_id):
+                for handover in self.block.handovers:
+                    handover.add_stream(ref)
+
+    return BlockPiece
 
 
 def allocate_blobs(source: Source, blobs: Iterable[Blob], *handovers: Handover) -> list[Block]:

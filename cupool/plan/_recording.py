@@ -10,7 +10,7 @@ from cupy import cuda
 
 from cupool._cupy.interrupts import finalizer
 from cupool.plan._buffers import MAX_BUFFERS
-from cupool.plan._device_bytes import Piece
+from cupool.plan._memory import Piece
 from cupool.plan._streams import PER_THREAD, StreamRef
 
 
@@ -82,6 +82,7 @@ class Recording(Interposer):
         if captures(ref.stream):
             return pointer
         recorded = _Recorded(pointer.ptr, size, pointer, pointer.device_id)
+        recorded.pointer = pointer
         recorded.allocation = Allocation(ref, size, self.step)
         recorded.recording = self
         self.step += 1
@@ -89,16 +90,17 @@ class Recording(Interposer):
         return cuda.MemoryPointer(recorded, 0)
 
 
-class _Recorded(Piece):
-    __slots__ = ("allocation", "recording")
+class _Recorded(Piece, cuda.UnownedMemory):  # type: ignore[misc]
+    __slots__ = ("allocation", "pointer", "recording")
+    pointer: Any
     allocation: Allocation
     recording: Recording
 
     def _whole(self) -> Any:
-        return self._owner
+        return self.pointer
 
     def _record_stream(self, pool: Any, stream: Any) -> None:
-        pool.record_stream(self._owner, stream)
+        pool.record_stream(self.pointer, stream)
         self.allocation.confined &= StreamRef.named(stream, self.device_id) == {self.allocation.ref}
 
     @finalizer

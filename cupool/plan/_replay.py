@@ -11,13 +11,13 @@ from sys import is_finalizing
 from threading import get_ident
 from typing import Any
 
-from cupy.cuda import MemoryPointer, get_current_stream
+from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 from cupy.cuda.runtime import getDevice
 
 from cupool._cupy.interrupts import finalizer
 from cupool.plan._buffers import POOL_ALIGNMENT
-from cupool.plan._device_bytes import Piece
 from cupool.plan._errors import StateError
+from cupool.plan._memory import Piece
 from cupool.plan._recording import Interposer, captures
 from cupool.plan._stream_arena import BUSY, FROM_POOL, IDLE, Place, StreamArena, StreamPlan
 from cupool.plan._streams import PER_THREAD, StreamRef, keep_alive
@@ -44,16 +44,17 @@ class _Cursor:
         self.arena = None
 
 
-class _Temporary(Piece):
-    """A block in an arena. Its `_owner` is the `StreamArena`."""
+class _Temporary(Piece, UnownedMemory):  # type: ignore[misc]
+    """A block in an arena."""
 
-    __slots__ = ("__weakref__", "cursor", "extra_streams", "place")
+    __slots__ = ("__weakref__", "arena", "cursor", "extra_streams", "place")
+    arena: StreamArena
     place: Place
     cursor: _Cursor | None  # None once it has been freed
     extra_streams: tuple[StreamRef, ...]
 
     def _whole(self) -> Any:
-        return self._owner.block.owner
+        return self.arena.block.owner
 
     def _record_stream(self, pool: object, stream: Any) -> None:
         assert self.cursor is not None
@@ -66,7 +67,7 @@ class _Temporary(Piece):
         cursor = getattr(self, "cursor", None)  # a Ctrl-C may have come before it was set
         if cursor is None or finalizing():
             return
-        arena = self._owner
+        arena = self.arena
         if (
             cursor.thread == get_ident()
             and get_current_stream(cursor.device) is cursor.stream
@@ -133,6 +134,7 @@ class Replay(Interposer):
             arena = cursor.arena
             offset, first, end = place
             temporary = _Temporary(arena.block.address + offset, size, arena, device)
+            temporary.arena = arena
             temporary.place = place
             temporary.extra_streams = ()
             temporary.cursor = cursor

@@ -10,20 +10,18 @@ import functools
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cupool._cupy import binding
 from cupool._diagnosis.advice import Refusal, advise, growth, on_overflow
 from cupool._diagnosis.holders import search
 from cupool._diagnosis.holders.model import Cause, Holder, saved_traceback_holder
 from cupool._diagnosis.snapshot import BlockList, Snapshot, totals
+from cupool._diagnosis.subject import Subject
 from cupool._native import lib
 
-if TYPE_CHECKING:
-    from cupool._alloc.pool import DevicePool
 
-
-def out_of_memory(pool: "DevicePool", size: int, note: str = "", *, restoring: bool = False) -> Exception:
+def out_of_memory(pool: Subject, size: int, note: str = "", *, restoring: bool = False) -> Exception:
     """`note` says why compaction or overflow did not help. `restoring` means that `size` bytes stay on the host."""
     lib.cp_record_failure()
     arguments = size, pool.total_bytes(), pool.get_limit()
@@ -72,7 +70,7 @@ def _pickle_with_message(error: Exception, arguments: tuple[int, ...]) -> None:
 class _Account:
     """The pool as it was at the error. It keeps alive neither the pool nor the error, whose traceback has arrays."""
 
-    def __init__(self, pool: "DevicePool", refusal: Refusal, error: Exception) -> None:
+    def __init__(self, pool: Subject, refusal: Refusal, error: Exception) -> None:
         self._pool = weakref.ref(pool._pool)
         self._device = pool.id
         self._process = os.getpid()

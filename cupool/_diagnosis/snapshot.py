@@ -6,20 +6,18 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cupool._cupy import binding
 from cupool._diagnosis import call_sites
 from cupool._diagnosis.holders.model import Holder
 from cupool._diagnosis.places import origin, short_site
+from cupool._diagnosis.subject import Subject
 from cupool._native import ffi, lib
 from cupool._util import markup
 from cupool._util.sites import UNKNOWN_SITE, SiteUse, site_lines, site_table
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural
-
-if TYPE_CHECKING:
-    from cupool._alloc.pool import DevicePool
 
 _ROWS = 5
 _LARGEST_ROWS = 3
@@ -168,7 +166,7 @@ def _table(title: str, rows: list[tuple[int, str]], total: int) -> str:
     return markup.table(["Bytes", "Share", title], cells, names=2) if rows else ""
 
 
-def take(pool: "DevicePool", *, holders: bool = True) -> Snapshot:
+def take(pool: Subject, *, holders: bool = True) -> Snapshot:
     now = totals(pool)
     blocks = BlockList(pool)
     now = dataclasses.replace(now, blocks=blocks.described())
@@ -180,7 +178,7 @@ def take(pool: "DevicePool", *, holders: bool = True) -> Snapshot:
     return dataclasses.replace(now, holders=found.found, search_complete=found.complete)
 
 
-def totals(pool: "DevicePool") -> Snapshot:
+def totals(pool: Subject) -> Snapshot:
     """A snapshot without its blocks and holders, which are the costly part."""
     counters, survey = pool._counters(), pool._survey()
     idle = counters.held_bytes + counters.host_bytes - counters.live_bytes
@@ -207,7 +205,7 @@ def totals(pool: "DevicePool") -> Snapshot:
 class BlockList:
     """The live blocks as the core lists them. Making one takes no Python work for each block."""
 
-    def __init__(self, pool: "DevicePool") -> None:
+    def __init__(self, pool: Subject) -> None:
         room = 0
         self._listed = ffi.NULL
         self._count = lib.cp_pool_blocks(pool._handle(), self._listed, room)

@@ -9,7 +9,7 @@ from cupool._alloc import capi, mpi
 from cupool._alloc.cupy_settings import CupySettings, is_lost, trim
 from cupool._alloc.pool import MemoryPool
 from cupool._alloc.predecessors import Predecessors
-from cupool._cupy import binding
+from cupool._cupy import binding, fft_plans
 from cupool._cupy.interrupts import WeakRegistry
 from cupool._native import active_devices, check, lib
 from cupool._util.sizes import format_bytes
@@ -75,6 +75,7 @@ class Installation:
             if self._cupy:
                 self._cupy.check()
                 self._cupy.detach()
+                fft_plans.stop()
             for adapter in self._adapters.values():
                 adapter._detach()
             pool = self.pool

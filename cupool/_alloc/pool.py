@@ -10,7 +10,7 @@ from cupool._alloc import mpi, relocation, shortage
 from cupool._alloc.base import Allocator, Pool, allocators, checked_size, pointer_of, stream_handle
 from cupool._alloc.options import DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, Size, device_options
 from cupool._alloc.predecessors import Predecessors
-from cupool._cupy import binding, classes, watch
+from cupool._cupy import binding, classes, fft_plans, watch
 from cupool._cupy.interrupts import WeakRegistry
 from cupool._native import active_devices, ffi, lib
 from cupool._util.frames import calling_line
@@ -110,6 +110,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         self._predecessors = Predecessors()
         self._used = False
         self._warned: set[str] = set()
+        fft_plans.start()
         if "cupy.cuda.stream" in sys.modules:
             watch.start(binding.module())
 
@@ -252,6 +253,8 @@ class MemoryPool(Allocator, _DeviceMethods):
         lib.cp_pool_set_limit(pool, share)
 
     def _last_resort(self, size: int, device: int, attempt: int, reason: str) -> bool:
+        if attempt > 0 and shortage.release_fft_plans(device, size - self.device(device)._survey().available_bytes):
+            return False
         refusal = ""
         if attempt != 0:
             compacted, refusal = relocation.compact_for(self.device(device), size, everything=attempt != 1)

@@ -45,7 +45,7 @@ class _DeviceMethods(Pool):
 
         `holders=False` leaves out the search for holders, which can take a second or two in a large program.
         """
-        from cupool._diagnosis.snapshot import take
+        from cupool._alloc.explain import take_snapshot as take
 
         allocator, device = self._where()
         return take(allocator.device(device), holders=holders)
@@ -269,7 +269,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         raise self._out_of_memory(size, device, refusal)
 
     def _out_of_memory(self, size: int, device: int, note: str = "", *, restoring: bool = False) -> Exception:
-        from cupool._diagnosis.oom import out_of_memory
+        from cupool._alloc.explain import out_of_memory
 
         return out_of_memory(self.device(device), size, note, restoring=restoring)
 

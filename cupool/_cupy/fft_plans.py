@@ -171,9 +171,19 @@ def drop_idle(device: int, wanted: int) -> bool:
     return True
 
 
-def caches(device: int | None = None) -> list[Any]:
-    """The `PlanCache` of each thread that has run a transform while it was watched, for one device or for all."""
-    return [watched.cache for watched in _caches.alive() if device in (None, watched.device)]
+def cached_bytes(device: int) -> int:
+    """The work areas of this thread's plans, and of those of every thread that has been seen to use its cache."""
+    if not binding.loaded():
+        return 0
+    # An IndexError means a simulated device that was added after CuPy counted them, and so has no plans.
+    with binding.on_device(device), contextlib.suppress(IndexError):
+        _own_cache(binding.module().fft.config.get_plan_cache)
+    return sum(watched.cache.get_curr_memsize() for watched in _caches.alive() if watched.device == device)
+
+
+def caches() -> list[Any]:
+    """Every `PlanCache` that has been seen."""
+    return [watched.cache for watched in _caches.alive()]
 
 
 @functools.cache
@@ -199,17 +209,16 @@ def _replace(module: str, name: str, wrap: Callable[[Any], Any]) -> None:
 
 
 def _watching_cache(get_plan_cache: Callable[[], Any]) -> Callable[[], Any]:
-    def get_watched_cache() -> Any:
-        if not _watching:
-            return get_plan_cache()
-        own: dict[int, _WatchedCache] = vars(_thread).setdefault("caches", {})
-        device = binding.module().cuda.runtime.getDevice()
-        if device not in own:
-            own[device] = _WatchedCache(get_plan_cache(), device)
-            _caches.add(own[device])
-        return own[device]
+    return lambda: _own_cache(get_plan_cache) if _watching else get_plan_cache()
 
-    return get_watched_cache
+
+def _own_cache(get_plan_cache: Callable[[], Any]) -> _WatchedCache:
+    own: dict[int, _WatchedCache] = vars(_thread).setdefault("caches", {})
+    device = binding.module().cuda.runtime.getDevice()
+    if device not in own:
+        own[device] = _WatchedCache(get_plan_cache(), device)
+        _caches.add(own[device])
+    return own[device]
 
 
 def _watching_call(transform: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,13 +1,13 @@
-"""What is most likely to help after a request has been refused."""
+"""What is most likely to help after a request has been refused. `array_advice` has the part on arrays."""
 
 import math
 import os
 from collections import Counter
-from dataclasses import dataclass
 
-from cupool._diagnosis import call_sites
-from cupool._diagnosis.holders.model import Cause, Holder
-from cupool._diagnosis.places import ipython_shell, origin, short_site
+from cupool._diagnosis import array_advice, call_sites
+from cupool._diagnosis.holders.model import Cause
+from cupool._diagnosis.places import origin
+from cupool._diagnosis.refusal import Refusal, Work
 from cupool._diagnosis.snapshot import BlockList, Snapshot
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural
@@ -15,50 +15,26 @@ from cupool._util.text import plural
 # About what a context and CuPy's kernels take. Less than this outside the pool is nobody's fault.
 _USUAL_OUTSIDE_BYTES = 600 << 20
 _FEWEST_STEPS = 5
-_OVERFLOW_MARGIN = 1.25
+_MARGIN = 1.25  # of a suggested limit or overflow budget over the need
 _OVERFLOW_SPARE_BYTES = 256 << 20  # the most that an overflowing pool leaves free on the device
 _LARGE_SHARE = 0.25  # of the live bytes
 
 
-@dataclass(frozen=True)
-class Refusal:
-    """What a snapshot does not tell about a failed request."""
-
-    size: int
-    note: str
-    """Why compaction or overflow did not help."""
-    restoring: bool
-    """The request was `restore`, and `size` is what stays on the host."""
-    capturing: bool
-    earlier_pool_bytes: int
-    """Held by the pools that this one took the place of. They count towards its limit."""
-    overflow_budget: int
-
-    def lacking(self, now: Snapshot) -> int:
-        return max(self.size - now.available_bytes, 1)
-
-
-def advise(now: Snapshot, refusal: Refusal) -> str:
-    size = refusal.size
+def advise(now: Snapshot, refusal: Refusal, work: Work) -> str:
     lacking = refusal.lacking(now)
     if refusal.restoring:
         return (
-            f"make room on the device, and restore again. Nothing is lost: {format_bytes(now.host_bytes)} stays in "
-            "host memory, where it can be used, more slowly."
+            f"make room on the device before {work.line.place}, and restore again. Nothing is lost: "
+            f"{format_bytes(now.host_bytes)} stays in host memory, where it can be used, more slowly."
         )
-    if size > now.device_total_bytes and now.backend != "managed":
-        return (
-            f"check the array's shape and dtype, or work on it in pieces: {format_bytes(size)} is more than the "
-            "whole device."
-        )
-    if now.cached_bytes + now.device_free_bytes >= size and now.cached_bytes and refusal.capturing:
-        return "make this array before the graph capture begins: during one, the pool cannot take back busy memory."
+    if refusal.size > now.device_total_bytes and now.backend != "managed":
+        return array_advice.on_huge_request(refusal, work) + _on_other_gpus(refusal)
     # A leak that is a large part of the memory comes first: any other remedy would only put the error off.
     return (
-        _on_waste(now, max(lacking, _LARGE_SHARE * now.live_bytes))
-        or _on_the_pool(now, refusal, lacking)
-        or _on_waste(now, lacking)
-        or _on_arrays(now, size, lacking)
+        array_advice.on_waste(now, work, max(lacking, _LARGE_SHARE * now.live_bytes))
+        or _on_the_pool(now, refusal, work)
+        or array_advice.on_waste(now, work, lacking)
+        or array_advice.on_needed_arrays(now, refusal, work) + _on_other_gpus(refusal)
     )
 
 
@@ -86,121 +62,109 @@ def on_overflow(now: Snapshot, refusal: Refusal) -> str:
         return ""
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         return ""
-    budget = f"{math.ceil((_OVERFLOW_MARGIN * needed + _OVERFLOW_SPARE_BYTES) / 2**30)}GiB"
-    start = "Host memory could take the excess, more slowly"
+    budget = f"{math.ceil((_MARGIN * needed + _OVERFLOW_SPARE_BYTES) / 2**30)}GiB"
     if refusal.overflow_budget:
         start = f"The overflow budget of {format_bytes(refusal.overflow_budget)} is too small"
-    return (
-        f'{start}: cupool.install(overflow="{budget}"), or '
-        f"CUPOOL_OVERFLOW={budget}, covers this request. Later ones may need more."
-    )
+        instruction = refusal.launch.change("overflow", budget)
+    else:
+        start = "Host memory could hold what does not fit, though the job would be slower"
+        instruction = refusal.launch.set("overflow", budget)
+    return f"{start}: {instruction}. That covers this request, and later ones may need more."
 
 
-def _on_waste(now: Snapshot, least: float) -> str:
-    """Advice on memory that the program hardly means to keep, if one kind of it comes to `least` bytes."""
-    gains: Counter[Cause] = Counter()
-    for holder in now.holders:
-        gains[holder.cause] += _wasted_bytes(holder)
-    for cause, gain in gains.most_common(1):
-        if gain >= least:
-            largest = max((holder for holder in now.holders if holder.cause == cause), key=_wasted_bytes)
-            return _remedy(largest, format_bytes(gain))
-    return ""
-
-
-def _wasted_bytes(holder: Holder) -> int:
-    if holder.cause == Cause.VARIABLE:
-        return holder.bytes - holder.viewed_bytes if holder.holds_views else 0
-    return 0 if holder.cause == Cause.UNNAMED else holder.bytes
-
-
-def _remedy(holder: Holder, gain: str) -> str:
-    match holder.cause:
-        case Cause.FFT_PLANS:
-            return _ON_FFT_PLANS
-        case Cause.FUNCTION_CACHE:
-            return f"call `{holder.name}.cache_clear()`, or give it a smaller maxsize: cached results hold {gain}."
-        case Cause.KEPT_EXCEPTION:
-            return (
-                f"keep the text of an error, as with str(error), rather than the error: {holder.title} keeps a "
-                f"traceback, and so the variables of every function in it, {gain} in all."
-            )
-        case Cause.HANDLED_EXCEPTION:
-            return (
-                "try again after the `except` block, not inside it: until that block ends, the first error keeps "
-                f"the variables of the failed attempt alive, {gain} in all."
-            )
-        case Cause.SAVED_TRACEBACK:
-            return f"run {_release_command()} and try again: the traceback of an earlier error kept {gain} alive."
-        case Cause.OUTPUT_HISTORY:
-            return f"run {_magic('release out')}: IPython keeps the results that cells have shown, which hold {gain}."
-    return (
-        f"call .copy() on the views that you keep in `{holder.name}`, which would free {gain}: a view, such as "
-        "x[0], keeps the whole of its array alive."
-    )
-
-
-def _release_command() -> str:
-    """The line that lets go of the saved traceback."""
-    if ipython_shell() is None:
-        return "`import sys; sys.last_exc = sys.last_value = sys.last_traceback = None`"
-    return _magic("release")
-
-
-def _magic(command: str) -> str:
-    loaded = ipython_shell().find_line_magic("cupool")
-    return f"`%cupool {command}`" if loaded else f"`%load_ext cupool`, then `%cupool {command}`"
-
-
-_ON_FFT_PLANS = "call cupy.fft.config.get_plan_cache().clear(), or cap that cache with its set_memsize()."
-
-
-def _on_the_pool(now: Snapshot, refusal: Refusal, lacking: int) -> str:
+def _on_the_pool(now: Snapshot, refusal: Refusal, work: Work) -> str:
     """Advice on whatever, other than the program's arrays, would alone make room."""
-    if now.compactable_bytes >= lacking and not refusal.capturing:
-        return (
-            "call pool.compact() while no other thread uses the GPU, and try again: there is enough cached memory, "
-            "in the gaps between live arrays."
-        )
-    if now.fft_plan_bytes >= lacking:
-        return _ON_FFT_PLANS
-    if now.graph_bytes >= lacking:
-        return "drop the CUDA graphs that you no longer launch: each keeps the memory it used while captured."
+    lacking = refusal.lacking(now)
     needed = now.live_bytes - now.host_bytes + now.graph_bytes + refusal.earlier_pool_bytes + refusal.size
     room = now.held_bytes + refusal.earlier_pool_bytes + now.device_free_bytes
-    if now.limit_bytes and now.limit_bytes < needed <= room:
+    within_limit = not now.limit_bytes or needed <= now.limit_bytes
+    # Then the bytes are there, and the pool only could not join them up.
+    fits = needed <= room and within_limit and now.cached_bytes > 0
+    outside = now.outside_bytes - min(_USUAL_OUTSIDE_BYTES, now.device_total_bytes // 10)
+
+    if now.graph_bytes >= max(lacking, _LARGE_SHARE * now.live_bytes):
+        return _on_graphs(now)
+    if fits and refusal.capturing:
         return (
-            f"raise the limit (limit=, set_limit or CUPY_GPU_MEMORY_LIMIT) above {format_bytes(needed)}: "
-            "the device has room."
+            f"make the array of {work.line.place} before the graph capture begins. There is enough cached memory, but "
+            "the pool would have to wait for the GPU to reuse it, which a capture forbids."
         )
-    if now.cached_bytes >= lacking and now.backend == "malloc":
-        return "use the vmm backend: there is enough cached memory, in pieces that the malloc backend cannot join."
-    if now.outside_bytes - min(_USUAL_OUTSIDE_BYTES, now.device_total_bytes // 10) >= lacking and (
-        not now.limit_bytes or needed <= now.limit_bytes
-    ):
+    if now.compactable_bytes >= lacking and not refusal.compacts and not refusal.capturing:
+        return _on_compaction(now, refusal)
+    if _kept_plan_bytes(now, work) >= lacking:
         return (
-            "free the memory held outside the pool: nvidia-smi lists other processes, and another library in this "
-            "one may have a cache to empty, as with torch.cuda.empty_cache()."
+            f"call `cupy.fft.config.get_plan_cache().clear()` before {work.line.place}, in each thread that runs FFTs, "
+            f"unless a CUDA graph still uses their plans. The plans hold {format_bytes(_kept_plan_bytes(now, work))}, "
+            "and cupool could not be sure that it was safe to drop them."
         )
-    if now.cached_bytes >= lacking and now.cached_bytes > now.held_bytes // 10:
+    if now.graph_bytes >= lacking:
+        return _on_graphs(now)
+    if not within_limit and needed <= room:
+        return _on_the_limit(refusal, needed, room)
+    if fits and refusal.vmm_was_declined:
+        return _on_vmm(now, refusal)
+    if outside >= lacking and within_limit:
         return (
-            "copy or drop the small arrays that have outlived their neighbours: there is enough cached memory, "
-            "but in chunks that live blocks still occupy in part."
+            f"free some of the {format_bytes(now.outside_bytes)} that is held outside the pool. nvidia-smi lists the "
+            "other processes on this GPU. Another library in this process may have a cache to empty, as with "
+            "torch.cuda.empty_cache()."
+        )
+    if fits and now.cached_bytes > now.held_bytes // 10:
+        return (
+            f"before {work.line.place}, delete the small arrays that you no longer need, or replace them with copies. "
+            "There is enough cached memory, but it lies in gaps between live arrays."
         )
     return ""
 
 
-def _on_arrays(now: Snapshot, size: int, lacking: int) -> str:
-    if now.live_bytes < lacking:
-        return f"work on this array in pieces, or in a smaller dtype: {format_bytes(size)} would not fit even alone."
-    # When the last straw is small, making room for it alone would only move the error to the next line.
-    amount = "less" if lacking < now.live_bytes // 100 else f"{format_bytes(lacking)} less"
-    advice = f"hold {amount} at this point: del the arrays you are done with, or use smaller batches."
-    largest = now.holders[0] if now.holders else None
-    if largest and largest.cause == Cause.VARIABLE and largest.bytes >= now._freed_bytes:
-        return f"{advice} Start here: {largest.summary}."
-    if not any(block.site for block in now.blocks):
-        return f"{advice} `cupool run` names the lines that allocated them."
-    most = now.by_site()[0]
-    amount = f"{format_bytes(most.bytes)} in {plural(most.blocks, 'block')}"
-    return f"{advice} The most, {amount}, comes from {short_site(most.site)}."
+def _kept_plan_bytes(now: Snapshot, work: Work) -> int:
+    """Without the plan that the failed call was using."""
+    plans = [holder for holder in now.holders if holder.cause == Cause.FFT_PLANS]
+    return sum(holder.bytes - sum(work.temporaries.get(address, 0) for address in holder.addresses) for holder in plans)
+
+
+def _on_graphs(now: Snapshot) -> str:
+    return (
+        "drop the CUDA graphs that you no longer launch, or capture those that never run at the same time inside one "
+        "`with cupool.SharedScratch():` block, so that they share their memory. Each graph keeps the temporary arrays "
+        f"of its capture, {format_bytes(now.graph_bytes)} in all."
+    )
+
+
+def _on_compaction(now: Snapshot, refusal: Refusal) -> str:
+    threads = " On Dask, that means one thread for each worker." if refusal.on_dask else ""
+    return (
+        f"{refusal.launch.set('compact', 'always')}. The pool can then move live arrays together, which would free "
+        f"{format_bytes(now.compactable_bytes)}. By setting it, you promise that no other thread or library uses the "
+        f"GPU while an allocation is short of memory.{threads}"
+    )
+
+
+def _on_the_limit(refusal: Refusal, needed: int, room: int) -> str:
+    mebibytes = math.ceil(min(_MARGIN * needed, room) / 2**20)
+    instruction = f"pass `size={mebibytes} * 2**20` in your call of `set_limit`"
+    if refusal.limit_is_option:
+        instruction = refusal.launch.change("limit", f"{mebibytes}MiB")
+    return f"raise the limit above {format_bytes(needed)}, since the device has room: {instruction}."
+
+
+def _on_vmm(now: Snapshot, refusal: Refusal) -> str:
+    reason = f"The pool has {format_bytes(now.cached_bytes)} cached, in pieces that only the vmm backend can join."
+    if not refusal.under_mpi:
+        return f"{refusal.launch.change('backend', 'vmm')}. {reason}"
+    return (
+        "if all your MPI messages are host arrays, or are made inside `with cupool.ipc_memory():`, "
+        f"{refusal.launch.set('backend', 'vmm')}. {reason} It is not safe for other messages, which MPI may fail to "
+        "send: in that case, keep fewer arrays alive."
+    )
+
+
+def _on_other_gpus(refusal: Refusal) -> str:
+    """A sentence to add. Under MPI and Dask, the other GPUs are those of other ranks and workers."""
+    roomy = [gpu for gpu in refusal.other_gpus if gpu.room >= refusal.size]
+    if not roomy or refusal.under_mpi or refusal.on_dask:
+        return ""
+    gpu = max(roomy, key=lambda gpu: gpu.room)
+    room = format_bytes(gpu.room)
+    state = f"It has {room} free" if gpu.in_use else f"It has {room}, and this process is not using it"
+    return f" Or move some of the work to gpu{gpu.id}, inside `with cupy.cuda.Device({gpu.id}):`. {state}."

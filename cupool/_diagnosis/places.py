@@ -1,6 +1,7 @@
 """Short names for places in the user's code, for text that a person reads at once."""
 
 import contextlib
+import itertools
 import sys
 import sysconfig
 from pathlib import Path, PurePath
@@ -33,6 +34,11 @@ def short_file(file: str) -> str:
     return file.removeprefix(_STANDARD_LIBRARY)
 
 
+def is_launcher(file: str) -> bool:
+    """Whether it is a console script, whose only line starts the real program."""
+    return file.startswith(_LAUNCHERS)
+
+
 def short_site(site: str) -> str:
     file, line, function = split_site(site)
     return printable(site_name(short_file(file), line, function) if function else site, 200)
@@ -41,10 +47,11 @@ def short_site(site: str) -> str:
 def origin(site: str, callers: tuple[str, ...]) -> str:
     """Such as "job.py:5 (smooth), called from job.py:16 (<module>)"."""
     frames = [site]
-    for caller in callers[:_MOST_CALLERS]:
-        if frames[-1].endswith("(<module>)"):  # only an import or a cell magic calls that
+    for callee, caller in itertools.pairwise([site, *callers]):
+        if len(frames) > _MOST_CALLERS or callee.endswith("(<module>)"):  # only an import or a cell magic calls that
             break
-        if not caller.startswith(_LAUNCHERS):
+        # A comprehension has a frame of its own, on the line that calls it.
+        if not is_launcher(caller) and split_site(caller)[:2] != split_site(callee)[:2]:
             frames.append(caller)
     first, *others = map(short_site, frames)
     return f"{first}, called from {', from '.join(others)}" if others else first

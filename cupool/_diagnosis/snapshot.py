@@ -1,6 +1,5 @@
 """One device's memory at one moment."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections import Counter
@@ -8,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from cupool._cupy import binding
+from cupool._cupy import fft_plans
 from cupool._diagnosis import call_sites
+from cupool._diagnosis.holders import search
 from cupool._diagnosis.holders.model import Holder
 from cupool._diagnosis.places import origin, short_site
 from cupool._diagnosis.subject import Subject
@@ -48,7 +48,7 @@ class Snapshot:
     """Freed, but kept for captured graphs."""
     held_bytes: int
     fft_plan_bytes: int
-    """The work areas in this thread's FFT plan cache, which are among the live blocks."""
+    """The work areas in the FFT plan caches of all threads, which are among the live blocks."""
     outside_bytes: int
     """In use on the device but not held by this pool: contexts, other libraries and other processes."""
     device_free_bytes: int
@@ -63,12 +63,16 @@ class Snapshot:
     """The part of the pool that is in host memory, after overflow or offloading. `held_bytes` leaves it out."""
     compactable_bytes: int = field(default=0, kw_only=True)
     """What `pool.compact()` could gain."""
+    pinned_bytes: int = field(default=0, kw_only=True)
+    """The pinned host memory that cupool holds for transfers, in the whole process."""
+    pinned_live_bytes: int = field(default=0, kw_only=True)
+    """The part of that which is in use."""
     holders: tuple[Holder, ...] = field(default=(), kw_only=True)
     """What keeps the blocks alive, the largest first."""
     search_complete: bool = field(default=False, kw_only=True)
     """False if the search for holders ran out of time, or was left out."""
     _freed_bytes: int = field(default=0, kw_only=True)
-    """In an error's account, the blocks that were gone by the time of the search."""
+    """In an error's account, the blocks whose variables the program dropped before the search."""
 
     def by_site(self) -> list[SiteUse]:
         """The live blocks, summed by the line that allocated them, the largest sum first."""
@@ -85,13 +89,19 @@ class Snapshot:
     def _parts(self) -> list[tuple[int, str]]:
         return [
             (self.live_bytes, f"live, in {plural(len(self.blocks), 'block')}"),
-            *_if_any(self.fft_plan_bytes, "of that held by CuPy's FFT plan cache"),
-            *_if_any(self.graph_bytes, "held by graphs"),
+            *_if_any(self.fft_plan_bytes, "of the live memory is in CuPy's FFT plan cache"),
+            *_if_any(self.graph_bytes, "held by graphs, for their temporary arrays"),
             (self.cached_bytes, "cached by the pool"),
-            *_if_any(self.host_bytes, "of all that in host memory, not on the device (overflowed or offloaded)"),
-            (self.outside_bytes, "held outside the pool (contexts, other libraries and processes)"),
+            *_if_any(self.host_bytes, "of the memory above is in host memory, after overflow or offloading"),
+            (self.outside_bytes, "held outside the pool, by CUDA itself, other libraries or other processes"),
             (self.device_free_bytes, "free on the device"),
         ]
+
+    def _pinned_line(self) -> str:
+        if not self.pinned_bytes:
+            return ""
+        held, live = format_bytes(self.pinned_bytes), format_bytes(self.pinned_live_bytes)
+        return f"cupool also holds {held} of pinned host memory, of which {live} is in use."
 
     def _holder_rows(self, count: int) -> list[tuple[int, str]]:
         rows = [(holder.bytes, str(holder)) for holder in self.holders[:count]]
@@ -99,14 +109,12 @@ class Snapshot:
         if others:
             rows.append((sum(holder.bytes for holder in others), plural(len(others), "other holder")))
         if self._freed_bytes:
-            rows.append((self._freed_bytes, "freed since the error, as the failed line's temporary results are"))
+            rows.append((self._freed_bytes, "held by variables that were deleted before this message was printed"))
         rest = sum(block.bytes for block in self.blocks) - sum(size for size, _ in rows)
         if rest and rows and not self.search_complete:
             rows.append((rest, "not traced: the search stopped at its time limit"))
         elif rest and self.search_complete:
-            rows.append(
-                (rest, "no Python variable: a running line's temporary results, or compiled code such as PyTorch")
-            )
+            rows.append((rest, "held by no Python variable, so probably by compiled code such as PyTorch"))
         return rows
 
     def _origins(self) -> list[SiteUse]:
@@ -130,6 +138,7 @@ class Snapshot:
 
     def __repr__(self) -> str:
         lines = _section(self._title(), self._parts())
+        lines += filter(None, [self._pinned_line()])
         lines += _section("Who holds it", self._holder_rows(_ROWS))
         has_sites = any(block.site for block in self.blocks)
         if has_sites or not self.holders:
@@ -142,13 +151,16 @@ class Snapshot:
     def _repr_html_(self) -> str:
         whole = max(self.device_total_bytes, self.live_bytes)
         page = f"<p><b>{markup.text(self._title())}</b></p>{_table('', self._parts(), whole)}"
+        if self.pinned_bytes:
+            page += f"<p>{markup.text(self._pinned_line())}</p>"
         total = sum(block.bytes for block in self.blocks)
         page += _table("Who holds it", self._holder_rows(_NOTEBOOK_ROWS), total)
         if any(block.site for block in self.blocks):
             page += site_table(self._origins()[:_NOTEBOOK_ROWS], total)
         elif self.blocks:
             sizes = ", ".join(markup.size(block.bytes) for block in self.blocks[:_ROWS])
-            page += f"<p>The largest blocks: {sizes}. After <code>%load_ext cupool</code>, blocks get call sites.</p>"
+            page += f"<p>The largest blocks: {sizes}. To see the line that allocates each new block, "
+            page += "run <code>%load_ext cupool</code>.</p>"
         return f"<div>{page}</div>"
 
 
@@ -166,19 +178,17 @@ def _table(title: str, rows: list[tuple[int, str]], total: int) -> str:
     return markup.table(["Bytes", "Share", title], cells, names=2) if rows else ""
 
 
-def take(pool: Subject, *, holders: bool = True) -> Snapshot:
-    now = totals(pool)
+def with_blocks(now: Snapshot, pool: Subject, *, holders: bool) -> Snapshot:
+    """Completes a snapshot from `totals`."""
     blocks = BlockList(pool)
     now = dataclasses.replace(now, blocks=blocks.described())
     if not holders:
         return now
-    from cupool._diagnosis.holders import search  # it imports NumPy
-
     found = search.find(blocks.sizes())
     return dataclasses.replace(now, holders=found.found, search_complete=found.complete)
 
 
-def totals(pool: Subject) -> Snapshot:
+def totals(pool: Subject, pinned_bytes: int, pinned_live_bytes: int) -> Snapshot:
     """A snapshot without its blocks and holders, which are the costly part."""
     counters, survey = pool._counters(), pool._survey()
     idle = counters.held_bytes + counters.host_bytes - counters.live_bytes
@@ -190,7 +200,7 @@ def totals(pool: Subject) -> Snapshot:
         cached_bytes=idle - graph_bytes,
         graph_bytes=graph_bytes,
         held_bytes=counters.held_bytes,
-        fft_plan_bytes=_fft_plan_bytes(pool.id),
+        fft_plan_bytes=fft_plans.cached_bytes(pool.id),
         outside_bytes=max(0, survey.device_total_bytes - survey.device_free_bytes - counters.held_bytes),
         device_free_bytes=survey.device_free_bytes,
         device_total_bytes=survey.device_total_bytes,
@@ -199,6 +209,8 @@ def totals(pool: Subject) -> Snapshot:
         blocks=(),
         host_bytes=counters.host_bytes,
         compactable_bytes=lib.cp_pool_compactable(pool._handle()),
+        pinned_bytes=pinned_bytes,
+        pinned_live_bytes=pinned_live_bytes,
     )
 
 
@@ -226,14 +238,3 @@ class BlockList:
         names = {stack: (call_sites.name(stack) or None, call_sites.callers(stack)) for stack in stacks}
         blocks = [LiveBlock(block.address, block.size, block.stream, *names[block.site]) for block in self]
         return tuple(sorted(blocks, key=lambda block: -block.bytes))
-
-
-def _fft_plan_bytes(device: int) -> int:
-    if not binding.loaded():
-        return 0
-    cupy = binding.module()
-    with contextlib.nullcontext() if device == binding.current_device() else cupy.cuda.Device(device):
-        try:
-            return int(cupy.fft.config.get_plan_cache().get_curr_memsize())
-        except IndexError:  # a simulated device added after CuPy sized this thread's table, which so has no plans
-            return 0

@@ -6,9 +6,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cupool._diagnosis.holders.model import Holder
-from cupool._diagnosis.snapshot import LiveBlock, Snapshot
-from cupool._util.sites import SiteUse
 from cupool.trace._peaks import Peaks as Peaks
 from cupool.trace._record import Recording as Recording
 from cupool.trace._record import record
@@ -24,7 +21,7 @@ if TYPE_CHECKING:
     from cupool.trace._report._summary import MAX_ROWS as MAX_ROWS
     from cupool.trace._report._summary import DeviceUse as DeviceUse
 
-__all__ = ["Holder", "LiveBlock", "SiteUse", "Snapshot", "record"]
+__all__ = ["record"]
 
 _LOADED_ON_FIRST_USE = {
     "_model": ("MAX_BUFFERS", "MAX_TOTAL_BYTES", "Lifetimes", "Trace"),

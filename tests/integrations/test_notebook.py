@@ -162,7 +162,7 @@ def test_an_installed_pool_keeps_its_options(run):
 def test_offload_and_restore(run):
     run("x = cp.empty(64 << 20, 'b'); model = {i: [cp.empty(32 << 20, 'b')] for i in range(4)}")
     assert "has 64.00 MiB on the GPU and 128.00 MiB in host memory" in run("%cupool offload model").text
-    assert "128.00 MiB  of all that in host memory" in run("%cupool").text
+    assert "128.00 MiB  of the memory above is in host memory" in run("%cupool").text
     assert "moved 64.00 MiB. The pool now has 0 B on the GPU" in run("%cupool offload").text
     assert run("print(cupool.sim.held_bytes())").text == "0\n"
     assert "moved 96.00 MiB" in run("%cupool restore x, model[2]  # two of them").text
@@ -189,6 +189,14 @@ def test_the_kernels_own_threads_allow_compaction_and_a_busy_one_does_not(run):
     run("busy = False; thread.join()")
     assert re.search(r"Compaction would have freed .* the thread 'spinner' might use the GPU", error)
     run("%%cupool\nlarge = pool.malloc(9500 << 20)")
+
+
+def test_the_advice_is_for_a_cell(run):
+    error = run("kept = [cp.empty((512, 512, 512), 'f')[0] for _ in range(40)]", fails=True).error
+    assert re.search(r"help: call .copy\(\) on the views that you collect at In\[\d+\]:1,", error)
+    assert re.search(r'run `import cupool; cupool.install\(overflow="1GiB"\)` in a cell', error)
+    error = run("x = cp.empty(10 << 30, 'b')\ny = x.copy()", fails=True).error
+    assert re.search(r"help: split `x.copy\(\)` at In\[\d+\]:2 ", error)
 
 
 def test_wrong_use(run):

@@ -51,7 +51,9 @@ def test_live_arrays_are_named_while_recording(pool, cupy, refusal, tmp_path):
         error = refusal(pool, 400 * MiB)
     assert "700.00 MiB  live, in 3 blocks" in str(error)
     assert re.search(r"Largest live blocks:\n +300.00 MiB  \S+test_out_of_memory.py:\d+", str(error))
-    assert re.search(r"hold \d\d.00 MiB less .* `kept` in test_live.* holds 2 arrays, 600.00 MiB in all", advice(error))
+    assert re.search(
+        r"free [\d.]+ MiB before \S+:\d+: .* `kept` in test_live.* holds 2 arrays, 600.00 MiB", advice(error)
+    )
     del early, kept
     assert pool.used_bytes() == 0
 
@@ -79,8 +81,27 @@ def test_graphs(pool, cupy, refusal):
         graph = stream.end_capture()
     error = refusal(pool, 600 * MiB)
     assert "600.00 MiB  held by graphs" in str(error)
-    assert "drop the CUDA graphs" in advice(error)
+    assert "drop the CUDA graphs" in advice(error) and "`with cupool.SharedScratch():`" in advice(error)
     del graph
+
+
+def test_graphs_that_fill_the_gpu_as_they_are_captured(pool, cupy):
+    def capture(graphs):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            for _ in range(5):
+                stream.begin_capture()
+                try:
+                    cupy.zeros(300 * MiB, "b")
+                finally:
+                    graphs.append(stream.end_capture())
+
+    graphs = []
+    with pytest.raises(MemoryError) as caught:
+        capture(graphs)
+    assert "SharedScratch" in advice(caught.value)
+    graphs.clear()
+    with cupool.SharedScratch():
+        capture(graphs)
 
 
 def test_a_capture_in_progress(pool, cupy, refusal):
@@ -104,7 +125,7 @@ def test_the_fft_plan_cache(pool, cupy, refusal, monkeypatch):
         error = str(refusal(pool, 600 * MiB))
     finally:
         cupy.fft.config.get_plan_cache().clear()
-    assert "600.00 MiB  of that held by CuPy's FFT plan cache" in str(error)
+    assert "600.00 MiB  of the live memory is in CuPy's FFT plan cache" in str(error)
     assert "CuPy's FFT plan cache holds 600.00 MiB in 1 block" in error
     assert "get_plan_cache().clear()" in advice(error)
 
@@ -132,7 +153,28 @@ def test_memory_in_pieces(pool, refusal):
     split = cupool.MemoryPool("malloc")
     split.malloc(800 * MiB)
     kept = split.malloc(300 * MiB)
-    assert "use the vmm backend" in advice(refusal(split, 600 * MiB))
+    assert advice(refusal(split, 600 * MiB)).startswith('use `cupool.MemoryPool(backend="vmm")`')
+    assert "vmm" not in advice(refusal(split, 900 * MiB))
+    del kept
+
+
+def test_under_mpi_vmm_comes_with_its_conditions(pool, refusal, monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    split = cupool.MemoryPool()
+    split.malloc(800 * MiB)
+    kept = split.malloc(300 * MiB)
+    text = advice(refusal(split, 600 * MiB))
+    assert re.match(r"if all your MPI messages are host arrays, or are made inside .*ipc_memory.*backend=\"vmm", text)
+    assert "gpu1" not in advice(refusal(split, 900 * MiB))  # it is another rank's
+    del kept
+
+
+def test_vmm_is_not_advised_on_a_device_without_it(pool, sim, refusal):
+    sim.configure(vmm=False)
+    split = cupool.MemoryPool("malloc")
+    split.malloc(800 * MiB)
+    kept = split.malloc(300 * MiB)
+    assert "vmm" not in advice(refusal(split, 600 * MiB))
     del kept
 
 
@@ -190,16 +232,24 @@ def attempt(cupy):
 def test_the_failed_functions_variables_are_named(pool, cupy):
     with pytest.raises(MemoryError) as caught:
         attempt(cupy)
-    assert re.search(r"Start here: `first` in attempt \(\S+:\d+\) holds an array of 600.00 MiB\.$", str(caught.value))
+    assert re.search(r"Start here: `first` in attempt \(\S+:\d+\) holds an array of 600.00 MiB\.", str(caught.value))
 
 
 def test_temporaries_are_told_apart(pool, cupy):
     with pytest.raises(MemoryError) as caught:
         max(cupy.empty(600 * MiB, "b"), cupy.empty(600 * MiB, "b"))
     again = cupy.empty(500 * MiB, "b")  # at the same address
-    assert "600.00 MiB  freed since the error" in str(caught.value) and "`again`" not in str(caught.value)
-    assert "`cupool run` names the lines" in advice(caught.value)
+    assert "the line that failed holds an array of 600.00 MiB: shape (629145600,), int8" in str(caught.value)
+    assert "`again`" not in str(caught.value)
     del again
+
+
+def test_a_variable_that_is_deleted_before_the_message_is_no_temporary(pool, cupy, refusal):
+    early = cupy.empty(600 * MiB, "b")
+    error = refusal(pool, 500 * MiB)
+    del early
+    assert "600.00 MiB  held by variables that were deleted before this message was printed" in str(error)
+    assert "temporary" not in advice(error) and "`cupool run` names the lines" in advice(error)
 
 
 def test_a_retry_inside_the_except_block(pool, cupy):
@@ -282,7 +332,8 @@ def test_compaction_that_was_not_allowed(pool, sim, cupy, refusal):
     kept = [pool.malloc(size * MiB) for size in (12, 20) * 500][::2]
     *_, note, _, last = str(refusal(pool, 9500 * MiB)).splitlines()
     assert re.fullmatch(r'Compaction would have freed .*, but the option is compact="never"\.', note)
-    assert advice(last).startswith("call pool.compact()")
+    assert advice(last).startswith('use `cupool.install(compact="always")`')
+    assert "no other thread or library uses the GPU while an allocation is short of memory" in last
     pool.compact()
     kept.append(pool.malloc(9500 * MiB))
 
@@ -304,7 +355,7 @@ def test_the_suggested_overflow_is_enough(pool, cupy, refusal, budget):
 
 
 def test_overflow_is_not_suggested_where_it_cannot_work(pool, refusal):
-    assert "overflow" not in str(refusal(cupool.MemoryPool("malloc"), 2 << 30))
+    assert "overflow=" not in str(refusal(cupool.MemoryPool("malloc"), 2 << 30))
     assert "overflow=" not in str(refusal(pool, 1 << 50))
 
 
@@ -314,7 +365,7 @@ def test_host_bytes(pool, cupy, refusal):
     now = pool.snapshot()
     assert (now.host_bytes, now.held_bytes, now.live_bytes, now.cached_bytes) == (300 * MiB, 500 * MiB, 800 * MiB, 0)
     assert "in host memory" in now._repr_html_()
-    assert "300.00 MiB  of all that in host memory" in str(refusal(pool, 600 * MiB))
+    assert "300.00 MiB  of the memory above is in host memory" in str(refusal(pool, 600 * MiB))
     del here
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from cupool._diagnosis.holders.deadline import Deadline
 from cupool._diagnosis.holders.graph import Graph
@@ -65,6 +66,26 @@ def blame(graph: Graph, blocks: Blocks, deadline: Deadline) -> tuple[Holder, ...
     return _Blame(graph, blocks, deadline).holders()
 
 
+def unnamed_holder(name: str, cause: Cause, sizes: Mapping[int, int], arrays: Mapping[int, list[Layout]]) -> Holder:
+    """For blocks whose holder is gone. `arrays` has what is known of the arrays in each."""
+    viewed = sum(_viewed_bytes(size, arrays.get(address) or [None]) for address, size in sizes.items())
+    holder = Holder(name, "", cause, sum(sizes.values()), tuple(sizes), viewed)
+    return _with_arrays(holder, [layout for address in sizes for layout in arrays.get(address, ())])
+
+
+def _viewed_bytes(size: int, layouts: Iterable[Layout | None]) -> int:
+    """How much of a block its arrays cover. A bare pointer, which has no layout, covers it all."""
+    return min(size, sum(layout.bytes if layout and layout.is_view else size for layout in layouts))
+
+
+def _with_arrays(holder: Holder, layouts: list[Layout]) -> Holder:
+    if not layouts:
+        return holder
+    largest = max(layouts, key=lambda layout: layout.bytes)
+    alike = len({(layout.shape, layout.dtype) for layout in layouts}) == 1
+    return replace(holder, arrays=len(layouts), shape=largest.shape, dtype=str(largest.dtype), alike=alike)
+
+
 class _Blame:
     def __init__(self, graph: Graph, blocks: Blocks, deadline: Deadline) -> None:
         self._graph = graph
@@ -110,12 +131,7 @@ class _Blame:
         return candidates[0] if len(candidates) == 1 or self._deadline.passed() else min(candidates, key=order)
 
     def _viewed(self, reach: _Reach, address: int) -> int:
-        size = self._blocks.sizes[address]
-        viewed = 0
-        for key in reach.arrays[address]:
-            layout = self._layout(key)
-            viewed += layout.bytes if layout and layout.is_view else size
-        return min(viewed, size)
+        return _viewed_bytes(self._blocks.sizes[address], map(self._layout, reach.arrays[address]))
 
     def _layout(self, key: int) -> Layout | None:
         if key not in self._layouts:
@@ -149,29 +165,24 @@ class _Blame:
     def _holder(self, group: _Group) -> Holder:
         things = self._graph.objects
         keys = [key for address, reach in group.reaches.items() for key in reach.arrays[address]]
-        layouts = list(filter(None, map(self._layout, keys)))
-        largest = max(layouts, key=lambda layout: layout.bytes, default=None)
-
         address = max(group.reaches, key=self._blocks.sizes.__getitem__)
         reach = group.reaches[address]
         chain = [things[key] for key in reach.chain(reach.arrays[address][0])]
         steps = group.pattern.text()
         if len(keys) == 1 and (group.pattern.is_whole() or group.root.cause == Cause.OUTPUT_HISTORY):
             steps = self._namer.exact(chain)
-        return Holder(
+        holder = Holder(
             name=printable(group.root.name + steps, 200),
             where=group.root.where,
             cause=group.pattern.cause,
             through=_variable_in(chain),
             bytes=group.bytes,
             addresses=tuple(group.reaches),
-            arrays=len(layouts),
             viewed_bytes=sum(self._viewed(reach, address) for address, reach in group.reaches.items()),
-            shape=largest.shape if largest else None,
-            dtype=str(largest.dtype) if largest else None,
-            alike=len({(layout.shape, layout.dtype) for layout in layouts}) <= 1,
             also=self._others(group),
+            in_library=group.root.rank == Rank.LIBRARY,
         )
+        return _with_arrays(holder, list(filter(None, map(self._layout, keys))))
 
     def _others(self, group: _Group) -> tuple[str, ...]:
         """A root with the holder's own name is nearly always the same variable, passed on as an argument."""

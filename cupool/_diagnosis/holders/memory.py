@@ -13,6 +13,10 @@ class Layout(NamedTuple):
     dtype: object
     is_view: bool
 
+    def __str__(self) -> str:
+        """In the words of NumPy's own error."""
+        return f"shape {self.shape} and data type {self.dtype}"
+
 
 class Blocks:
     """The blocks to look for."""
@@ -56,3 +60,8 @@ class Blocks:
             return None
         size, shape, dtype, base = self._layout_of
         return Layout(size(thing), shape(thing), dtype(thing), base(thing) is not None)
+
+    def layout_if_waiting(self, array: object) -> Layout | None:
+        """CuPy gives a new array its shape and dtype first, and then asks for its memory."""
+        dtype = self._layout_of[2]
+        return self.layout(array) if self._pointer_of(array) is None and dtype(array) is not None else None

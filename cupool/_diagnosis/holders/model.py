@@ -17,6 +17,7 @@ class Cause(enum.StrEnum):
     SAVED_TRACEBACK = "saved traceback"
     OUTPUT_HISTORY = "output history"
     FFT_PLANS = "FFT plans"
+    FAILED_LINE = "failed line"
     UNNAMED = "unnamed"
 
 
@@ -46,6 +47,8 @@ class Holder:
     """For a traceback or a generator, the function's variable that has the largest block."""
     also: tuple[str, ...] = ()
     """Other variables that keep at least half of these bytes alive too."""
+    in_library: bool = False
+    """The variable belongs to a library, so the user cannot change it."""
 
     @property
     def holds_views(self) -> bool:
@@ -58,9 +61,10 @@ class Holder:
     @property
     def summary(self) -> str:
         """Such as "`cache` in job.py holds 30 views of 1.00 MiB that keep 15.00 GiB alive"."""
-        return f"{self.title} holds {self._contents()}"
+        return f"{self.title} holds {self.contents}"
 
-    def _contents(self) -> str:
+    @property
+    def contents(self) -> str:
         size = format_bytes(self.bytes)
         if not self.arrays:
             return f"{size} in {plural(len(self.addresses), 'block')}"
@@ -94,16 +98,11 @@ class Holders:
 
 
 SAVED_TRACEBACK = "the saved traceback of an earlier error"
-
-
-def saved_traceback_holder(sizes: dict[int, int]) -> Holder:
-    """For a traceback that is gone, and of which only the blocks are known."""
-    total = sum(sizes.values())
-    return Holder(SAVED_TRACEBACK, "", Cause.SAVED_TRACEBACK, total, tuple(sizes), viewed_bytes=total)
+FAILED_LINE = "the line that failed"
 
 
 def title(name: str, where: str, cause: Cause) -> str:
     """Code goes in backticks. Some holders have no name in code, and are described in words."""
-    if cause not in (Cause.HANDLED_EXCEPTION, Cause.SAVED_TRACEBACK, Cause.FFT_PLANS, Cause.UNNAMED):
+    if cause in (Cause.VARIABLE, Cause.FUNCTION_CACHE, Cause.KEPT_EXCEPTION, Cause.OUTPUT_HISTORY):
         name = f"`{name}`"
     return f"{name} in {where}" if where else name

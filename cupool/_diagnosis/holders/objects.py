@@ -4,10 +4,13 @@
 instance. So objects are told apart by `id`, and read through the descriptors of built-in types.
 """
 
+import contextlib
 import ctypes
+import gc
 import inspect
 import itertools
 import sys
+from collections.abc import Iterator
 from types import (
     AsyncGeneratorType,
     CoroutineType,
@@ -22,6 +25,18 @@ T = TypeVar("T")
 _MOST_BITS_IN_A_KEY = 64
 _LONGEST_KEY = 40
 _FRAME_ATTRIBUTES = {id(GeneratorType): "gi_frame", id(CoroutineType): "cr_frame", id(AsyncGeneratorType): "ag_frame"}
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """A collection would run the program's finalizers, and spend the search's time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def is_a(thing: object, kind: type[T]) -> TypeGuard[T]:

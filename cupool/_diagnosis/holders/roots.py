@@ -5,13 +5,13 @@ import gc
 import re
 import sys
 import traceback
-import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 from types import FrameType, ModuleType
 from typing import Any
 
+from cupool._cupy import fft_plans
 from cupool._diagnosis import call_sites
 from cupool._diagnosis.holders.model import SAVED_TRACEBACK, Cause
 from cupool._diagnosis.holders.objects import is_a, local_variables, named_items, read
@@ -20,7 +20,7 @@ from cupool._util.text import printable
 
 SAVED_TRACEBACK_NAMES = ("last_exc", "last_value", "last_traceback")  # in sys
 OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")  # IPython's names for the results that cells have shown
-_THIS_FOLDER = f"{PurePath(__file__).parent}/"
+_DIAGNOSIS_FOLDER = f"{PurePath(__file__).parents[1]}/"
 
 
 class Rank(enum.IntEnum):
@@ -63,7 +63,8 @@ class Roots:
         for exception in handled:
             yield Root(exception, "the exception being handled", "", Rank.RUNTIME, Cause.HANDLED_EXCEPTION)
         yield from saved_traceback()
-        yield from _fft_plans()
+        for cache in fft_plans.caches():
+            yield Root(cache, "CuPy's FFT plan cache", "", Rank.RUNTIME, Cause.FFT_PLANS)
         if self._shell:
             yield from self._output_history()
 
@@ -81,6 +82,11 @@ class Roots:
         if self._shell:
             yield Root(vars(self._shell), "vars(get_ipython())", "", Rank.LIBRARY)
 
+    def of_running_libraries(self, leaving_out: Collection[FrameType]) -> Iterator[Root]:
+        """The variables of the libraries' running functions, in every thread."""
+        frames = [frame for frame in self._frames if _file_rank(frame.f_code.co_filename) == Rank.LIBRARY]
+        return in_frames(frame for frame in frames if frame not in leaving_out)
+
     def _variables(self, rank: Rank) -> Iterator[Root]:
         """Globals come first, then callers before the functions that they called: an earlier root wins a tie."""
         for namespace in self._namespaces:
@@ -95,11 +101,7 @@ class Roots:
             for name, value in named_items(namespace):
                 if not name.startswith("__") or not name.endswith("__"):
                     yield Root(value, name, where, rank)
-        for frame in self._frames:
-            if _file_rank(frame.f_code.co_filename) == rank:
-                where = frame_place(frame)
-                for name, value in local_variables(frame):
-                    yield Root(value, name, where, rank)
+        yield from in_frames(frame for frame in self._frames if _file_rank(frame.f_code.co_filename) == rank)
 
     def _notebook_variables(self) -> Iterator[Root]:
         """IPython's own names, such as `_` and `_7`, are left out: `Out` stands for them."""
@@ -121,21 +123,23 @@ def saved_traceback() -> Iterator[Root]:
             yield Root(value, SAVED_TRACEBACK, "", Rank.RUNTIME, Cause.SAVED_TRACEBACK)
 
 
-def _fft_plans() -> Iterator[Root]:
-    """Each thread has a cache that only compiled code can reach, but CuPy gives its list of plans to a finalizer."""
-    clear = getattr(sys.modules.get("cupy.fft._cache"), "_clear_LinkedList", None)
-    for finalizer in list(vars(weakref.finalize)["_registry"].values()):
-        if finalizer.func is clear:
-            yield Root(finalizer.args, "CuPy's FFT plan cache", "", Rank.RUNTIME, Cause.FFT_PLANS)
+def in_frames(frames: Iterable[FrameType]) -> Iterator[Root]:
+    for frame in frames:
+        where, rank = frame_place(frame), _file_rank(frame.f_code.co_filename)
+        for name, value in local_variables(frame):
+            yield Root(value, name, where, rank)
 
 
 def strays(array_type: type, name: str) -> Iterator[Root]:
+    return (Root(array, name, "", Rank.STRAY, Cause.UNNAMED) for array in every_array(array_type))
+
+
+def every_array(array_type: type) -> list[Any]:
     """Every array that the garbage collector knows of, whatever holds it.
 
     It finds them by their class, in one pass that cannot be cut short but is quicker than a collection.
     """
-    things = gc.get_referrers(*array_type.__subclasses__())
-    return (Root(thing, name, "", Rank.STRAY, Cause.UNNAMED) for thing in things if is_a(thing, array_type))
+    return [thing for thing in gc.get_referrers(*array_type.__subclasses__()) if is_a(thing, array_type)]
 
 
 def _frames(error: BaseException | None) -> list[FrameType]:
@@ -151,7 +155,7 @@ def _frames(error: BaseException | None) -> list[FrameType]:
 
 def _outside_the_search(frame: FrameType | None) -> FrameType | None:
     """The search's own frames refer to the list of frames. In it, they would form a cycle that outlives the search."""
-    while frame is not None and frame.f_code.co_filename.startswith(_THIS_FOLDER):
+    while frame is not None and frame.f_code.co_filename.startswith(_DIAGNOSIS_FOLDER):
         frame = frame.f_back
     return frame
 

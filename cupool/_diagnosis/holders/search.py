@@ -1,9 +1,7 @@
 """The search from end to end: first the user's variables, then the libraries', then whatever is left."""
 
-import contextlib
-import gc
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 
 from cupool._cupy import binding
 from cupool._diagnosis.holders import roots
@@ -12,6 +10,7 @@ from cupool._diagnosis.holders.deadline import Deadline
 from cupool._diagnosis.holders.graph import Graph
 from cupool._diagnosis.holders.memory import Blocks
 from cupool._diagnosis.holders.model import Holders
+from cupool._diagnosis.holders.objects import no_collections
 from cupool._diagnosis.holders.roots import Roots
 
 # CPU time for each stage. An ordinary program needs a small part of it.
@@ -30,13 +29,13 @@ def find(sizes: Mapping[int, int], error: BaseException | None = None, explained
     """
     if not sizes or not binding.loaded():
         return Holders()
-    with _no_collections():
+    with no_collections():
         return _search(Blocks(sizes), Roots(error), explained)
 
 
 def in_saved_traceback(sizes: Mapping[int, int]) -> frozenset[int]:
-    """A glance at which blocks the saved traceback leads to, for use before the next error replaces it."""
-    with _no_collections():
+    """A glance at which blocks the saved traceback leads to."""
+    with no_collections():
         graph = Graph(Blocks(sizes), Roots(None).barriers)
         graph.explore(roots.saved_traceback(), Deadline(_GLANCE_SECONDS))
         return frozenset(graph.addresses.values())
@@ -44,22 +43,10 @@ def in_saved_traceback(sizes: Mapping[int, int]) -> frozenset[int]:
 
 def arrays_in(things: list[object], sizes: Mapping[int, int]) -> list[object]:
     """An array or a pointer for each block that these objects lead to. This search has no time limit."""
-    with _no_collections():
+    with no_collections():
         graph = Graph(Blocks(sizes), Roots(None).barriers)
         graph.explore([roots.Root(things, "", "", roots.Rank.USER)], Deadline(math.inf))
         return list({address: graph.objects[key] for key, address in graph.addresses.items()}.values())
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A collection would run the program's finalizers, and spend the search's time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _search(blocks: Blocks, starts: Roots, explained: Set[int]) -> Holders:
@@ -70,7 +57,9 @@ def _search(blocks: Blocks, starts: Roots, explained: Set[int]) -> Holders:
         finished &= graph.explore(starts.of_libraries(), Deadline(_LIBRARY_SECONDS))
     complete = finished or not graph.missing
     if graph.missing:
-        name = "compiled code or garbage" if finished else "something that the search had no time to name"
+        name = "compiled code, or an object awaiting garbage collection,"
+        if not finished:
+            name = "something that the search had no time to name"
         strays = roots.strays(blocks.array_type, name)
         complete &= graph.explore(strays, Deadline(_STRAY_SECONDS))
     deadline = Deadline(_BLAME_SECONDS)

@@ -88,6 +88,7 @@ def test_an_out_of_memory_error_reaches_the_client_whole(client, workers, cupy):
     here = str(caught.value).splitlines()
     assert "Most likely to help" in here[-1] and len(here) == len(there.splitlines())
     assert (here[0], here[-1]) == (there.splitlines()[0], there.splitlines()[-1])
+    assert "`client.register_plugin(CupoolPlugin(limit=" in here[-1]
 
 
 def test_traces_are_gathered(client, workers, tmp_path):

@@ -114,7 +114,8 @@ def on_needed_arrays(now: Snapshot, refusal: Refusal, work: Work) -> str:
         advice = f"{_free_some(now, work, lacking)}: del the arrays you are done with, or use smaller batches."
         advice += f" Start here: {largest.summary}."
     elif other_bytes >= max(lacking, line_bytes):
-        advice = f"{_free_some(now, work, lacking)}, for example by using smaller batches. {_on_others(now, refusal)}".rstrip()
+        advice = f"{_free_some(now, work, lacking)}, for example by using smaller batches."
+        advice += f" {_on_others(now, refusal)}".rstrip()
     elif work.results and _is_collecting(work, work.results):
         advice = (
             f"keep fewer results at once at {_collector(work)}, or make them smaller. That line already holds "

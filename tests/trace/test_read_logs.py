@@ -114,7 +114,7 @@ BAD = [
     (LOG.replace(",500,", ",1.07E+09,").rstrip(), "line 8: size .* rounded"),
     (LOG.replace(",500,", ",,"), "line 8: size is empty"),
     (LOG.replace(",500,", ",1.000,"), "line 8: size '1.000' is ambiguous"),
-    (LOG.replace(",500,", ",1,500,"), "line 8: 7 cells under a header of 6"),
+    (LOG.replace(",500,", ",1,500,"), "line 8: the row has 7 cells, and the header has 6"),
     (LOG.replace(",500,", f",{2**63},"), "line 8: .* overflows"),
     (rows(("allocate", 1, 2**62), ("allocate", 2, 2**62 + 1)), "line 3: the live sizes add up"),
     (LOG.replace("0x7f10", "1.39E+14"), "line 3: pointer .* rounded"),

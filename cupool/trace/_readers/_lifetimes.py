@@ -11,6 +11,7 @@ from cupool.trace import _model
 from cupool.trace._readers._table import Batch, Table
 
 LAYOUT = ("id", "lower", "upper", "size")
+LAYOUTS = [LAYOUT]
 _OPTIONAL = ("alignment", "offset")
 
 

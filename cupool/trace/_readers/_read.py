@@ -3,7 +3,6 @@
 Every function here raises `InputError`, which names the file, the line where there is one, and the cause.
 """
 
-import itertools
 import os
 
 import numpy as np
@@ -38,12 +37,10 @@ def open_log(path: str | os.PathLike[str], progress: Progress | None = None) -> 
 
 
 def _open(source: Source) -> Log | Table:
-    pieces = source.pieces()
-    first = next(pieces, b"")
-    pieces = itertools.chain([first], pieces)
-    if is_pickle(first):
-        return TorchLog(source, pieces)
-    table = Table(source, pieces, [_rmm.LAYOUT, _lifetimes.LAYOUT])
+    stream = source.open()
+    if is_pickle(stream.peek()):
+        return TorchLog(source, stream)
+    table = Table(source, stream, [_rmm.LAYOUT, *_lifetimes.LAYOUTS])
     return _rmm.RmmLog(table) if table.layout == _rmm.LAYOUT else table
 
 

@@ -1,7 +1,6 @@
 """RMM's CSV log, and cupool's own, which adds columns to it."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +46,7 @@ class RmmLog(Log):
     def _rows(self) -> Iterator[Rows]:
         line = self._table.header_line
         batches = self._table.batches([*sorted(self._columns), *filter(None, [self._marker])], may_be_cut=True)
-        for batch in _ahead(batches):
+        for batch in batches:
             try:
                 yield self._convert(batch)
             except CellError as error:
@@ -111,18 +110,6 @@ class RmmLog(Log):
         seconds = np.maximum.accumulate(np.maximum(seconds, self._latest))
         self._latest = float(seconds[-1])
         return seconds
-
-
-def _ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Split the next batch while the caller works on this one. zlib and the splitter both release the GIL."""
-    with ThreadPoolExecutor(1) as worker:
-        coming = worker.submit(next, batches, None)
-        while True:
-            batch = coming.result()
-            if batch is None:
-                return
-            coming = worker.submit(next, batches, None)
-            yield batch
 
 
 def _byte_counts(batch: Batch, name: str) -> NDArray[np.int64]:

@@ -1,11 +1,13 @@
-"""A file's bytes, unpacked, in pieces of bounded size."""
+"""A file's bytes, unpacked and within the limits."""
 
+import gzip
+import io
 import os
 import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from cupool._util.errors import InputError
 from cupool._util.sizes import format_bytes
@@ -17,10 +19,11 @@ MAX_PACKING_RATIO = 250
 RATIO_APPLIES_FROM = 512 << 20
 PIECE_BYTES = 2 << 20
 
+_GZIP_STEP_BYTES = 64 << 10
 _GZIP = b"\x1f\x8b"
 _KINDS_READ = (
     "cupool traces, RMM logs (CSV with the columns Action, Pointer and Size), PyTorch memory snapshots "
-    "(pickles) and, to plan, lifetimes (CSV with the columns id, lower, upper and size); any of them may be gzipped"
+    "(pickles), and lifetimes for `cupool plan` (CSV with the columns id, lower, upper and size). Any may be gzipped"
 )
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as an Excel workbook or a PyTorch checkpoint; unpack it, or save it as CSV",
@@ -34,7 +37,18 @@ Progress = Callable[[int, int], None]
 """Called with the bytes read so far and the size of the file, which is 0 for a pipe."""
 
 
-class Source:
+class _CountedFile(io.BufferedReader):
+    """A pipe cannot tell how much of it has been read."""
+
+    count = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.count += len(data)
+        return data
+
+
+class Source(io.RawIOBase):
     """Also collects what there is to say about the file, so that every message names it in the same way."""
 
     def __init__(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
@@ -44,7 +58,8 @@ class Source:
         self.cut_off = False
         self._recognised = False
         self._progress = progress
-        self._read = 0
+        self._file: _CountedFile | None = None
+        self._content: io.BufferedIOBase
         self._size = 0
         self._unpacked = 0
 
@@ -52,7 +67,7 @@ class Source:
         return InputError(self._message(cause, line))
 
     def wrong_kind(self, cause: str, line: int | None = None) -> InputError:
-        return self.error(f"{cause}. This is not a kind of file that cupool reads. Those are {_KINDS_READ}", line)
+        return self.error(f"{cause}. This is not a kind of file that cupool reads. It reads {_KINDS_READ}", line)
 
     def warn(self, cause: str, line: int | None = None) -> None:
         self.warnings.append(self._message(cause, line))
@@ -69,68 +84,60 @@ class Source:
         self._recognised = True
         self.check_size(self._unpacked, MAX_UNPACKED_BYTES)
 
-    def pieces(self) -> Iterator[bytes]:
+    def open(self) -> io.BufferedReader:
+        """The file's bytes, unpacked. If it is a gzip file that is cut off, they end there and `cut_off` is set."""
         try:
-            with self.path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                self._size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-                for piece in self._unpack(file):
-                    if not self._unpacked:
-                        self._refuse_other_formats(piece)
-                    self._unpacked += len(piece)
-                    if self._recognised:
-                        self.check_size(self._unpacked, MAX_UNPACKED_BYTES)
-                    if self._unpacked > max(RATIO_APPLIES_FROM, self._read * MAX_PACKING_RATIO):
-                        raise self.error(
-                            f"it unpacks to more than the limit of {MAX_PACKING_RATIO} times its size; "
-                            "if it is a real trace, unpack it first"
-                        )
-                    yield piece
+            self._file = self._content = _CountedFile(io.FileIO(self.path))
+            status = os.fstat(self._file.fileno())
+            self._size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+            if self._file.peek().startswith(_GZIP):
+                self._content = gzip.GzipFile(fileobj=self._file)
         except OSError as error:
-            raise self.error(f"cannot be read: {error.strerror or error}") from None
-        except zlib.error as error:
-            raise self.error(f"its gzip data is damaged ({error})") from None
-
-    def _refuse_other_formats(self, start: bytes) -> None:
+            raise self._unreadable(error) from None
+        stream: io.BufferedReader = io.BufferedReader(self)
         for magic, description in _OTHER_FORMATS.items():
-            if start.startswith(magic):
+            if stream.peek().startswith(magic):
                 raise self.wrong_kind(f"it is {description}")
+        return stream
 
-    def _next(self, file: BinaryIO, count: int) -> bytes:
-        data = file.read(count)
-        self._read += len(data)
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int:
+        assert self._file
+        data = self._next(len(buffer))
+        self._unpacked += len(data)
+        if self._recognised:
+            self.check_size(self._unpacked, MAX_UNPACKED_BYTES)
+        if self._unpacked > max(RATIO_APPLIES_FROM, self._file.count * MAX_PACKING_RATIO):
+            raise self.error(
+                f"it unpacks to more than the limit of {MAX_PACKING_RATIO} times its size. "
+                "If it is a real trace, unpack it first"
+            )
         if self._progress:
-            self._progress(self._read, self._size)
-        return data
+            self._progress(self._file.count, self._size)
+        buffer[: len(data)] = data
+        return len(data)
 
-    def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
-        packed_bytes = 1 << 19
-        data = self._next(file, packed_bytes)
-        if not data.startswith(_GZIP):
-            while data:
-                yield data
-                data = self._next(file, PIECE_BYTES)
-            return
-        # The gzip module would drop what it had unpacked on finding the file cut off.
-        member = None
-        piece = bytearray()
-        while data:
-            if member is None:
-                data = data.lstrip(b"\0")
-                if not data:
-                    data = self._next(file, packed_bytes)
-                    continue
-                member = zlib.decompressobj(wbits=31)
-            piece += member.decompress(data, PIECE_BYTES - len(piece))
-            data = member.unused_data if member.eof else member.unconsumed_tail
-            if member.eof:
-                member = None
-            if len(piece) == PIECE_BYTES:
-                yield bytes(piece)
-                piece.clear()
-            data = data or self._next(file, packed_bytes)
-        if member is not None:
-            piece += member.flush()
-            self.cut_off = not member.eof
-        if piece:
-            yield bytes(piece)
+    def _next(self, count: int) -> bytes:
+        try:
+            if isinstance(self._content, gzip.GzipFile):
+                # `read` would drop what it had unpacked, on finding the file cut off.
+                return b"" if self.cut_off else self._content.read1(min(count, _GZIP_STEP_BYTES))
+            return self._content.read(count)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            # A file that ends after the first byte of a gzip member is reported as having a wrong magic number.
+            if not isinstance(error, EOFError) and repr(_GZIP[:1]) not in str(error):
+                raise self.error(f"its gzip data is damaged ({error})") from None
+            self.cut_off = True
+            return b""
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: OSError) -> InputError:
+        return self.error(f"cannot be read: {error.strerror or error}")

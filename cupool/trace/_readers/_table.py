@@ -1,8 +1,10 @@
 """CSV however it was saved: finds the header, then gives the rows in batches that know their line numbers."""
 
+import codecs
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupool._util.errors import InputError
-from cupool._util.text import plural, printable
+from cupool._util.text import printable
 from cupool.trace import _format
 from cupool.trace._native import lib
-from cupool.trace._readers import _cells, _columns, _encoding
+from cupool.trace._readers import _cells, _columns, _source
 from cupool.trace._readers._columns import Column
 from cupool.trace._readers._source import Source
 
@@ -22,11 +24,18 @@ MAX_LINE_BYTES = 128 << 10
 MAX_TITLE_LINES = 1000
 MAX_BLANK_LINES = 2_000_000  # besides three for each row; a spreadsheet can save a million
 MAX_COLUMNS = 1000
-_LEAST_CHUNK_BYTES = 64 << 10
 _SEPARATORS = ",;\t|"
-_RMM_ROW = re.compile(rb"(?:\xef\xbb\xbf)?[0-9]+,[0-9:.]+,(?:allocate|free|allocate failure),[^,]+,[0-9]+,[^,]+(?:,|$)")
+_RMM_ROW = re.compile(r"\ufeff?[0-9]+,[0-9:.]+,(?:allocate|free|allocate failure),[^,]+,[0-9]+,[^,]+(?:,|$)")
+_WINDOWS_TEXT = "cupool.windows-1252"  # how to read bytes that are not UTF-8, wherever in a file they first come
 
 _Split = tuple[dict[str, Column], Sequence[int]]  # the columns by name, and each row's line
+
+
+def _as_windows_text(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "backslashreplace"), error.end
+
+
+codecs.register_error(_WINDOWS_TEXT, _as_windows_text)
 
 
 class _NearMiss(NamedTuple):
@@ -138,45 +147,43 @@ class Batch:
 
 
 class Table:
-    def __init__(self, source: Source, pieces: Iterator[bytes], layouts: Sequence[Sequence[str]]) -> None:
+    def __init__(self, source: Source, stream: io.BufferedReader, layouts: Sequence[Sequence[str]]) -> None:
         """The header is the first line that has every column of one of `layouts`."""
         self.source = source
         self.separator = ","
         self.titles: list[str] = []
         self.names: list[str] = []
         self.layout: Sequence[str] = ()
-        self._line = 1
-        self._blank_lines = 0
-        self._chunks = _whole_lines(_line_feeds(_encoding.as_utf8(source, pieces)))
+        self.repeated_headers: list[int] = []
+        """The lines at which the header has come again so far, as where two logs were joined."""
+        self._text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), errors=_WINDOWS_TEXT)
+        self._unread = ""  # a line that was taken from `_text` too early
+        self._line = 1  # the number of the next line
         self._find_header(layouts)
         self.header_line = self._line - 1
         source.recognise()
 
-    def _check_line_lengths(self, text: bytes) -> None:
-        start = 0
-        while len(text) - start > MAX_LINE_BYTES:
-            end = text.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)
-            if end < 0:
-                line = self._line + text.count(b"\n", 0, start)
-                raise self.source.error(f"the line is longer than the limit of {MAX_LINE_BYTES >> 10} KiB", line)
-            start = end + 1
+    def _read_line(self) -> str:
+        """A line that is too long comes back cut short, but still too long."""
+        line, self._unread = self._unread or self._text.readline(MAX_LINE_BYTES + 1), ""
+        return line
 
     def _find_header(self, layouts: Sequence[Sequence[str]]) -> None:
         nearest = _NearMiss(found=1, line=0, missing=[])
         blank = True
-        for line, rest in self._first_lines():
+        while self._line <= MAX_TITLE_LINES and (line := self._read_line()):
+            if len(line.removesuffix("\n")) > MAX_LINE_BYTES:
+                raise self.source.wrong_kind("found no header")
             if not nearest.missing and _RMM_ROW.match(line):
                 self._assume_header(line, layouts)
-                self._chunks = itertools.chain([line + rest.read()], self._chunks)
                 return
             self._line += 1
-            blank = blank and not line.decode().strip("\ufeff \t\n")
+            blank = blank and not line.strip("\ufeff \t\n")
             for separator, titles, names in _readings(line, layouts):
                 for layout in layouts:
                     missing = [name for name in layout if name not in names]
                     if not missing:
                         self.separator, self.titles, self.names, self.layout = separator, titles, names, layout
-                        self._chunks = itertools.chain([rest.read()], self._chunks)
                         return
                     if len(layout) - len(missing) > nearest.found:
                         nearest = _NearMiss(len(layout) - len(missing), self._line - 1, missing)
@@ -187,20 +194,10 @@ class Table:
             raise self.source.error(cause)
         raise self.source.wrong_kind("found no header")
 
-    def _first_lines(self) -> Iterator[tuple[bytes, io.BytesIO]]:
-        """The lines that could be the header, each with the rest of its chunk."""
-        for chunk in self._chunks:
-            rest = io.BytesIO(chunk)
-            for line in rest:
-                if len(line) > MAX_LINE_BYTES + 1:
-                    raise self.source.wrong_kind("found no header")
-                yield line, rest
-                if self._line > MAX_TITLE_LINES:
-                    return
-
-    def _assume_header(self, row: bytes, layouts: Sequence[Sequence[str]]) -> None:
+    def _assume_header(self, row: str, layouts: Sequence[Sequence[str]]) -> None:
         """For the end of a log, as `tail` gives it."""
-        width = len(_header_cells(row, ","))
+        self._unread = row
+        width = len(_cells_of(row, ","))
         ours = {len(titles) + 1: titles for titles in (_format.VERSION_1_TITLES, _format.TITLES)}
         self.titles = list(ours.get(width, _format.RMM_TITLES))
         self.titles += [""] * (width - len(self.titles))
@@ -216,99 +213,103 @@ class Table:
             if self.names.count(name) > 1:
                 raise self.source.error(f"the header has two columns named {printable(name, 60)}", self.header_line)
         places = {name: self.names.index(name) for name in wanted if name in self.names}
-        for chunk in filter(None, self._chunks):
+        blank_lines = 0
+        while chunk := self._read_chunk():
             self._check_line_lengths(chunk)
-            unended = not chunk.endswith(b"\n")
-            if unended and (self.source.cut_off or (may_be_cut and self._is_partial(chunk))):
-                self.source.cut_off = True
-                return
-            count = _count(chunk, b"\n") + unended
-            columns, lines = self._split_regular(chunk, count, places) or self._split_irregular(chunk, places)
-            self._blank_lines += count - 4 * len(lines)
-            if self._blank_lines > MAX_BLANK_LINES:
-                raise self.source.error(f"there are more blank lines than the limit of {MAX_BLANK_LINES:,}", self._line)
-            self._line += count
+            unended = not chunk.endswith("\n")
+            if unended:
+                chunk = chunk.rstrip("\0\x1a")  # a machine that crashes can leave zeros at the end of a file
+                if self.source.cut_off or (may_be_cut and self._is_partial(chunk)):
+                    self.source.cut_off = True
+                    return
+            start = self._line
+            columns, lines = self._split_regular(chunk, places) or self._split_irregular(chunk, places)
+            blank_lines += self._line - start - 4 * len(lines)
+            if blank_lines > MAX_BLANK_LINES:
+                raise self.source.error(f"there are more blank lines than the limit of {MAX_BLANK_LINES:,}", start)
             if lines:
                 yield Batch(self, columns, lines, unended)
 
-    def _is_partial(self, line: bytes) -> bool:
-        cells = _header_cells(line, self.separator)
+    def _read_chunk(self) -> str:
+        """Many whole lines. A line with no line end, or one that is too long, comes by itself."""
+        text = self._read_line() + self._text.read(_source.PIECE_BYTES) + self._read_line()
+        lines, line_end, rest = text.rpartition("\n")
+        if not line_end:
+            return rest
+        self._unread = rest
+        return lines + line_end
+
+    def _check_line_lengths(self, text: str) -> None:
+        start = 0
+        while len(text) - start > MAX_LINE_BYTES:
+            end = text.rfind("\n", start, start + MAX_LINE_BYTES + 1)
+            if end < 0:
+                line = self._line + text.count("\n", 0, start)
+                raise self.source.error(f"the line is longer than the limit of {MAX_LINE_BYTES >> 10} KiB", line)
+            start = end + 1
+
+    def _is_partial(self, line: str) -> bool:
+        cells = _cells_of(line, self.separator)
         named = max(place for place, name in enumerate(self.names) if name) + 1
-        return any(cells) and (len(cells) < named or line.count(b'"') % 2 == 1)
+        return any(cells) and (len(cells) < named or line.count('"') % 2 == 1)
 
-    def _split_regular(self, chunk: bytes, count: int, places: dict[str, int]) -> _Split | None:
-        """The fast way, where every line is a full row or empty. None for any other chunk."""
-        found = _columns.split(chunk, count, self.separator, len(self.names))
-        if not found:
-            return None
-        columns, lines = found
+    def _split_regular(self, chunk: str, places: dict[str, int]) -> _Split | None:
+        """Where every line is a full row or empty. With `csv` alone, reading would be slower than pandas."""
+        text = chunk.encode()
+        count = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))  # faster than `text.count`
+        found = _columns.split(text, count, self.separator, len(self.names))
         # Every layout has a size, so a row whose size starts with no digit may be blank, or a second header.
-        if not columns[places["size"]].starts_with_digits():
+        if not found or not found[0][places["size"]].starts_with_digits():
             return None
-        numbers = (
-            range(self._line, self._line + count) if len(lines) == count else [self._line + at for at in lines.tolist()]
+        columns, rows = found
+        lines = (
+            range(self._line, self._line + count) if len(rows) == count else (self._line + rows.astype(int)).tolist()
         )
-        return {name: columns[place] for name, place in places.items()}, numbers
+        self._line += count
+        return {name: columns[place] for name, place in places.items()}, lines
 
-    def _split_irregular(self, chunk: bytes, places: dict[str, int]) -> _Split:
+    def _split_irregular(self, chunk: str, places: dict[str, int]) -> _Split:
         """Copes with blank, short and padded rows, line ends in quotes, and the header again where logs were joined."""
         rows, lines = [], []
         width, size = len(self.names), places["size"]
-        reader = csv.reader(
-            io.StringIO(chunk.decode() if chunk.strip(f"\n {self.separator}".encode()) else ""),
-            delimiter=self.separator,
-            skipinitialspace=True,
-        )
-        line = self._line
+        start, count = self._line, chunk.count("\n") + (not chunk.endswith("\n"))
+        if not chunk.strip(f"\n {self.separator}"):  # a spreadsheet may save a million blank rows
+            self._line += count
+            return {}, []
+        # A cell in quotes may go on past the end of the chunk.
+        text = itertools.chain(io.StringIO(chunk), iter(self._read_line, ""))
+        reader = csv.reader(text, delimiter=self.separator, skipinitialspace=True)
         try:
-            for row in reader:
-                if reader.line_num > line - self._line + 1 and _is_runaway(row, self.separator, width):
-                    raise self.source.error("a quote opens here and is not closed", line)
+            while reader.line_num < count:
+                row = next(reader, None)
+                if row is None:
+                    break
+                if start + reader.line_num > self._line + 1 and _is_runaway(row, self.separator, width):
+                    raise csv.Error
                 if "".join(row).strip(" \t\0"):
                     if "".join(row[width:]).strip():
-                        raise self.source.error(f"{plural(len(row), 'cell')} under a header of {width}", line)
+                        raise self.source.error(f"the row has {len(row)} cells, and the header has {width}", self._line)
                     row += [""] * (width - len(row))
-                    if row[size].strip().lower() != self.titles[size].lower():
+                    if row[size].strip().lower() == self.titles[size].lower():
+                        self.repeated_headers.append(self._line)
+                    else:
                         rows.append(row)
-                        lines.append(line)
-                line = self._line + reader.line_num
+                        lines.append(self._line)
+                self._line = start + reader.line_num
         except csv.Error:
-            raise self.source.error("a quote opens here and is not closed", line) from None
+            raise self.source.error("a quote opens here and is not closed", self._line) from None
         columns = {name: Column.of([row[place].encode() for row in rows]) for name, place in places.items()}
         return columns, lines
 
 
-def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Chunks that end where a row does. A last line with no line end, or one that is too long, is the last chunk."""
-    rest = b""
-    for piece in itertools.chain(pieces, [None]):
-        text = rest + (piece or b"")
-        end = _last_row_end(text) if piece is None or len(text) >= _LEAST_CHUNK_BYTES else 0
-        chunk, rest = text[:end], text[end:]
-        if chunk:
-            yield chunk
-        if len(rest) > MAX_LINE_BYTES + 1:
-            yield rest
-            return
-    # A machine that crashes can leave zeros where the end of a file should be.
-    rest = rest.rstrip(b"\0\x1a")
-    if rest:
-        yield rest
-
-
-def _readings(line: bytes, layouts: Sequence[Sequence[str]]) -> Iterator[tuple[str, list[str], list[str]]]:
+def _readings(line: str, layouts: Sequence[Sequence[str]]) -> Iterator[tuple[str, list[str], list[str]]]:
     """Each separator, with the titles and tidied names that the line has if it is a header with that separator."""
-    text = _cells.tidy(line.decode())
-    if sum(name in text for layout in layouts for name in layout) < 2:
+    text = _cells.tidy(line)
+    if sum(name in text for name in set().union(*layouts)) < 2:
         return
     for separator in _SEPARATORS:
-        titles = _header_cells(line, separator)
+        titles = _cells_of(line, separator)
         yield separator, titles, [re.sub(r"[ _]*[(\[]?bytes[)\]]?$", "", _cells.tidy(title)) for title in titles]
-
-
-def _count(text: bytes, character: bytes) -> int:
-    """Several times faster than `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == character[0]))
 
 
 def _is_runaway(row: list[str], separator: str, width: int) -> bool:
@@ -316,35 +317,9 @@ def _is_runaway(row: list[str], separator: str, width: int) -> bool:
     return any(line.count(separator) >= width - 1 for cell in row for line in cell.split("\n")[1:])
 
 
-def _header_cells(line: bytes, separator: str) -> list[str]:
-    text = line.decode().strip("\n\ufeff")
+def _cells_of(line: str, separator: str) -> list[str]:
     try:
-        return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
+        cells = next(csv.reader([line.strip("\n\ufeff")], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:
         return []
-
-
-def _last_row_end(text: bytes) -> int:
-    """The offset after the last line end that is outside quotes.
-
-    If the last 100 line ends are all inside quotes, a stray quote is to blame, and the very last one is used.
-    """
-    last = end = text.rfind(b"\n") + 1
-    quotes = text.count(b'"', 0, end) if b'"' in text else 0
-    for _ in range(100):
-        if quotes % 2 == 0:
-            return end if end and len(text) - end < MAX_LINE_BYTES and end >= _LEAST_CHUNK_BYTES else last
-        previous = text.rfind(b"\n", 0, end - 1) + 1
-        quotes -= text.count(b'"', previous, end)
-        end = previous
-    return last
-
-
-def _line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    after_return = False
-    for piece in pieces:
-        text = piece.removeprefix(b"\n") if after_return else piece
-        after_return = piece.endswith(b"\r")
-        if b"\r" in text:
-            text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        yield text
+    return [cell.strip() for cell in cells]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -32,9 +32,9 @@ class _Row(NamedTuple):
 class TorchLog(Log):
     format = "pytorch"
 
-    def __init__(self, source: Source, pieces: Iterator[bytes]) -> None:
+    def __init__(self, source: Source, stream: BinaryIO) -> None:
         super().__init__(source)
-        self._snapshot = _unpickle.load(source, pieces)
+        self._snapshot = _unpickle.load(source, stream)
         self._place = "the snapshot"
         self._known_stacks: dict[tuple[int, ...], int] = {}
 

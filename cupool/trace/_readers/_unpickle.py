@@ -4,11 +4,10 @@ import contextlib
 import io
 import pickle
 import pickletools
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 from cupool.trace._native import ffi, lib
-from cupool.trace._readers._source import Source
+from cupool.trace._readers._source import PIECE_BYTES, Source
 
 MAX_PICKLE_BYTES = 2 << 30
 NOT_A_SNAPSHOT = "the pickle is not a PyTorch memory snapshot"
@@ -29,11 +28,11 @@ def is_pickle(start: bytes) -> bool:
     return start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
 
 
-def load(source: Source, pieces: Iterator[bytes]) -> Any:
+def load(source: Source, stream: BinaryIO) -> Any:
     """The pickled object. If the file is cut off, `source` says so, and this is a list of the dicts it got to."""
     data = bytearray()
     named = False
-    for piece in pieces:
+    while piece := stream.read(PIECE_BYTES):
         checked = bool(data)
         data += piece
         if not checked:

@@ -1,6 +1,8 @@
 """The stacks of a trace that is being read. They form a tree: each is one frame, and the stack that called it."""
 
+import re
 import sysconfig
+from collections.abc import Sequence
 
 from cupool._util.sites import UNKNOWN_SITE
 from cupool.trace._format import EARLIER_SITE, MAX_DEPTH, OUTER_FRAMES
@@ -11,11 +13,32 @@ UNKNOWN, BEFORE, CUT_SHORT = 0, 1, 2
 """Stacks that every trace has: none, that of a block older than the recording, and the callers that a file lacks."""
 
 _LIBRARIES = ("site-packages", "dist-packages", "/lib/python3", "<frozen ", sysconfig.get_path("stdlib"))
+_GENERATED = re.compile(
+    r"""
+    [/\\]torchinductor_ | [/\\]torch_compile_(?:cache|debug)[/\\]  # Inductor's folders
+    | [/\\](\w\w)[/\\]c\1[a-z2-7]{40,}\.(?:debug[/\\]\w+\.)?py:  # and its files, named by a hash, in any folder
+    | (?:^|[/\\])(?:fx_generated_|__autograph_generated_file|_remote_module_\w*scriptable)[\w.]*:
+    | ^<(?:eval_with_key|compiled_autograd)  # graphs of torch.fx, which have no file
+    """,
+    re.VERBOSE,
+)
+_GENERATED_SITE = "(generated code)"
 
 
-def is_library(frame: str) -> bool:
+def is_generated(frame: str) -> bool:
+    """Written by a program such as torch.compile or torch.fx, so its line numbers mean nothing to the user."""
+    return _GENERATED.search(frame) is not None
+
+
+def is_users(frame: str) -> bool:
     """Goes by the path alone, as the trace may come from another machine."""
-    return any(part in frame for part in _LIBRARIES)
+    return not any(part in frame for part in _LIBRARIES) and not is_generated(frame)
+
+
+def call_site(frames: Sequence[str]) -> str:
+    """The innermost frame of the user's own code, or failing that of a library. `frames` has the outermost first."""
+    written = [frame for frame in reversed(frames) if not is_generated(frame)]
+    return next(filter(is_users, written), written[0] if written else _GENERATED_SITE)
 
 
 class Stacks:
@@ -77,4 +100,5 @@ class Stacks:
             inner = self._callers[inner]
         callers = self.frames(stack if inner == ROOT else self._callers[inner])
         # The recorder keeps the code of the user's frames, even in an installed package.
-        return (*(frame for frame in callers if frame in self.code or not is_library(frame)), site)
+        own = [frame for frame in callers if is_users(frame) or (frame in self.code and not is_generated(frame))]
+        return (*own, site)

@@ -123,6 +123,41 @@ def test_a_block_with_only_cpp_frames_gets_one_that_means_something(tmp_path, na
     assert summarise(open_log(save(tmp_path, exported))).sites_at_peak[0].site == site
 
 
+HASH = "cxy" + "abc234" * 8 + "z"
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "/tmp/torchinductor_user/ab/cab123.py",
+        r"C:\Temp\torchinductor_user\ab\cab123.py",
+        f"/scratch/my_cache/xy/{HASH}.py",
+        "/home/user/torch_compile_debug/run_1/model__0/output_code.py",
+        "<eval_with_key>.12",
+        "/tmp/fx_generated_abc123.py",
+    ],
+)
+def test_generated_code_is_no_call_site(tmp_path, file):
+    def sites(outer):
+        made = [[{"filename": file, "line": line, "name": "call"}, *outer] for line in range(5)]
+        events = [{**entry("alloc", 512 * at, 8, at), "frames": frames} for at, frames in enumerate(made, 1)]
+        summary = summarise(open_log(save(tmp_path, pickle.dumps({"device_traces": [events]}))))
+        return [(use.site, use.bytes) for use in summary.sites_at_peak]
+
+    assert sites(FRAMES[1:]) == [("train.py:12 (step)", 40)]
+    assert sites(FRAMES[1:2]) == [("/env/site-packages/torch/nn/linear.py:9 (forward)", 40)]
+    assert sites([]) == [("(generated code)", 40)]
+
+
+def test_generated_code_is_no_call_site_in_a_recorded_trace(tmp_path):
+    rows = ["Action,Pointer,Size,Stream,Site,Host,Stack,Frames"]
+    for line in (1, 2):
+        made = f"/tmp/torchinductor_user/ab/cab123.py:{line} (call)"
+        rows.append(f"allocate,{line},8,0,{made},0,{2 * line},0|train.py:12 (step)|{made}#buf0 = empty()")
+    summary = summarise(open_log(save(tmp_path, "\n".join(rows).encode())))
+    assert [(use.site, use.bytes) for use in summary.sites_at_peak] == [("train.py:12 (step)", 16)]
+
+
 def test_a_snapshot_with_no_history(tmp_path):
     assert read(save(tmp_path, pickle.dumps(snapshot()["segments"]))).peak_live_bytes == 1020
 

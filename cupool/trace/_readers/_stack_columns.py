@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cupool._util.sites import UNKNOWN_SITE
 from cupool._util.text import unguard_formula
 from cupool.trace._readers._table import Batch
-from cupool.trace._stacks import CUT_SHORT, ROOT, UNKNOWN, Stacks
+from cupool.trace._stacks import CUT_SHORT, ROOT, UNKNOWN, Stacks, call_site, is_generated
 
 
 def from_sites(stacks: Stacks, batch: Batch) -> NDArray[np.int64]:
@@ -66,5 +66,6 @@ class StackColumns:
         if stack is None:  # its row is gone, as after `tail`
             return self._stacks.of_site(_site(batch.cell("site", row)), CUT_SHORT)
         if stack not in self._stacks.sites:
-            self._stacks.sites[stack] = _site(batch.cell("site", row)) or UNKNOWN_SITE
+            site = _site(batch.cell("site", row)) or UNKNOWN_SITE
+            self._stacks.sites[stack] = call_site(self._stacks.frames(stack)) if is_generated(site) else site
         return stack

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from cupool._util.sites import site_name
-from cupool.trace._stacks import is_library
+from cupool.trace._stacks import call_site
 
 _BACKWARD_PASS = "(backward pass)"
 _BACKWARD_STEP = re.compile(r"torch::autograd::(?:generated::)?([\w:<>]+::apply)(?:\(|$)")
@@ -19,11 +19,8 @@ _PLUMBING = re.compile(
 
 def read_frames(frames: list[Any]) -> tuple[list[str], str]:
     """The stack, the outermost frame first, and its call site. PyTorch lists the innermost frame first."""
-    python = [_name(frame) for frame in frames if _is_python(frame["filename"])]
-    if python:
-        site = next((name for name in python if not is_library(name)), python[0])
-        return python[::-1], site
-    return _without_python(frames)
+    python = [_name(frame) for frame in reversed(frames) if _is_python(frame["filename"])]
+    return (python, call_site(python)) if python else _without_python(frames)
 
 
 def _is_python(filename: str) -> bool:

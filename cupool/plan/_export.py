@@ -53,8 +53,13 @@ def _cells(values: Sequence[str] | Column) -> Sequence[str] | Column:
 
 def write_csv(plan: Plan, rows: Lifetimes, path: Path) -> None:
     """The rows that were read, with an `offset` column, and for a blob plan a `blob` column before it."""
-    columns: dict[str, Sequence[str] | Column] = {"id": rows.ids, "lower": rows.lower, "upper": rows.upper}
-    columns["size"] = rows.size
+    id_title, lower_title, upper_title = rows.titles
+    columns: dict[str, Sequence[str] | Column] = {
+        id_title: rows.ids,
+        lower_title: rows.lower,
+        upper_title: rows.upper - 1 if upper_title == "end" else rows.upper,
+        "size": rows.size,
+    }
     if rows.alignment is not None:
         columns["alignment"] = rows.alignment
     extra: Mapping[str, Sequence[str]] = rows.extra

@@ -34,6 +34,8 @@ class Lifetimes:
     extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The file's other columns, by name."""
     warnings: tuple[str, ...] = ()
+    titles: tuple[str, str, str] = ("id", "lower", "upper")
+    """The file's names for those three columns. One that is named "end" has `upper - 1` in the file."""
 
     def __len__(self) -> int:
         return len(self.size)

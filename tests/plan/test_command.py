@@ -53,6 +53,13 @@ def test_the_rows_come_back_with_offsets(run, written, tmp_path):
     assert plan == plan_offsets("in.csv")
 
 
+def test_minimallocs_old_columns_come_back_as_they_were(run, tmp_path):
+    """`end` is inclusive, so these two buffers meet at step 5."""
+    assert "(12 bytes)" in run("buffer,start,end,size\na,0,5,4\nb,5,9,8\n", "--output", "out.csv").stdout
+    rows = [line.rpartition(",")[0] for line in (tmp_path / "out.csv").read_text().splitlines()]
+    assert rows == ["buffer,start,end,size", "a,0,5,4", "b,5,9,8"]
+
+
 @pytest.mark.parametrize(
     "content",
     [

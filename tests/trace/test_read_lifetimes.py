@@ -72,6 +72,24 @@ def test_a_row_of_totals_is_no_buffer(tmp_path):
     assert len(load(tmp_path, FILE + "total,0,1,4100\n")) == 4
 
 
+@pytest.mark.parametrize("name", ["id", "buffer", "Buffer_ID"])
+@pytest.mark.parametrize("lower", ["lower", "begin", "start"])
+@pytest.mark.parametrize(("upper", "uppers"), [("upper", [5, 9]), ("end", [6, 10])])
+def test_minimallocs_other_names_and_its_inclusive_end(tmp_path, name, lower, upper, uppers):
+    found = load(tmp_path, f"size,{upper},{name},{lower}\n4,5,a,0\n8,9,b,5\n")
+    assert (list(found.ids), found.lower.tolist(), found.upper.tolist(), found.extra) == (
+        ["a", "b"],
+        [0, 5],
+        uppers,
+        {},
+    )
+
+
+def test_the_usual_names_come_first(tmp_path):
+    found = load(tmp_path, "start,end,id,lower,upper,size\n7,8,a,0,5,4\n")
+    assert (found.upper.tolist(), found.extra) == ([5], {"start": ["7"], "end": ["8"]})
+
+
 def test_no_buffers(tmp_path):
     assert len(load(tmp_path, "id,lower,upper,size\n")) == 0
 
@@ -86,6 +104,10 @@ def test_no_buffers(tmp_path):
         (FILE + f"x,0,1,{2**63}\n", "line 5: size .* overflows"),
         (FILE + f"x,0,1,{2**61}\ny,0,1,{2**62}\n", "line 6: size .* overflows: it takes the sum"),
         (FILE + "x,0.5,1,1\n", "line 5: lower '0.5' is not a whole number"),
+        ("id,begin,start,end,size\n", "line 1: the columns begin and start mean the same"),
+        ("buffer,start,end,size\nx,5,3,1\n", "line 2: end '3' is before start '5'"),
+        (f"buffer,start,end,size\nx,5,{2**63 - 1},1\n", "line 2: end .* overflows"),
+        ((FILE + "x,0,1,25").encode("utf-16")[:-1], "line 5: size .* is not a whole number"),
         (FILE + "x,0,1", "line 5: size is empty"),
         ("id,lower,upper,size,alignment\nx,0,1,1,0\n", "line 2: alignment '0' is not positive"),
         (gzip.compress(FILE.encode(), mtime=0)[:-9], "cut off"),

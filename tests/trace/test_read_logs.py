@@ -298,6 +298,92 @@ def test_times_that_a_spreadsheet_rounded_only_warn(save):
     assert "line 3: time '00:00.0' was rounded" in trace.warnings[0]
 
 
+def timed_rows(step, count=200, clock="14:{:02}:{:09.6f}"):
+    """Arrays that grow, of which two are alive at once, with `step` seconds between the rows."""
+    log = []
+    for number in range(count):
+        log.append(("allocate", 0x1000 * (number % 7 + 1), 1000 + number))
+        if number:
+            log.append(("free", 0x1000 * ((number - 1) % 7 + 1), 999 + number))
+    return [
+        [str(1 + at % 2), clock.format(int(at * step // 60), at * step % 60), action, hex(pointer), str(size), "0"]
+        for at, (action, pointer, size) in enumerate(log)
+    ]
+
+
+def as_text(log):
+    return HEADER + "".join(",".join(row) + "\n" for row in log)
+
+
+ORDERS = {
+    "size": lambda log: sorted(log, key=lambda row: int(row[4])),
+    "falling size": lambda log: sorted(log, key=lambda row: -int(row[4])),
+    "pointer": lambda log: sorted(log, key=lambda row: row[3]),
+    "action": lambda log: sorted(log, key=lambda row: row[2]),
+    "thread": lambda log: sorted(log, key=lambda row: row[0]),
+    "falling time": lambda log: log[::-1],
+    "shuffled": lambda log: random.Random(0).sample(log, len(log)),
+}
+
+
+@pytest.mark.parametrize(
+    ("step", "clock"), [(0.002, "14:{:02}:{:09.6f}"), (3, "14:{:02}:{:09.6f}"), (0.1, "{:02}:{:04.1f}")]
+)
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_a_sorted_log_is_refused_as_that(save, monkeypatch, order, step, clock):
+    monkeypatch.setattr(_source, "PIECE_BYTES", 3000)
+    log = timed_rows(step, clock=clock)
+    assert read(save(as_text(log))).peak_live_bytes == 1198 + 1199
+    with pytest.raises(InputError, match=r"line \d+: the rows .*out of time order.* sort the rows by Time"):
+        read(save(as_text(order(log))))
+
+
+def test_rows_that_were_moved_are_refused(save):
+    log = timed_rows(1)
+    log.insert(20, log.pop(10))
+    with pytest.raises(InputError, match=r"line 22: .* this one is 10 s earlier"):
+        read(save(as_text(log)))
+
+
+def test_a_log_sorted_by_size_with_no_times_gets_a_warning(save):
+    text = as_text(ORDERS["size"](timed_rows(1))).replace("Time", "Note")
+    assert any("in order of size" in warning for warning in read(save(text)).warnings)
+    assert read(save(as_text(timed_rows(1)).replace("Time", "Note"))).warnings == ()
+
+
+@pytest.mark.parametrize("hour", ["09", "13"], ids=["the next morning", "winter time"])
+def test_a_clock_that_goes_far_back_gets_a_warning(save, hour):
+    log = timed_rows(1)
+    for row in log[100:]:
+        row[1] = hour + row[1][2:]
+    trace = read(save(as_text(log)))
+    (warning,) = trace.warnings
+    assert trace.peak_live_bytes == 1198 + 1199 and "line 102: the time goes far back" in warning
+
+
+def test_threads_may_stamp_their_rows_a_little_late(save):
+    log = timed_rows(0.002)
+    for first, second in zip(log[::2], log[1::2], strict=False):
+        first[1], second[1] = second[1], first[1]
+    trace = read(save(as_text(log)))
+    assert (trace.peak_live_bytes, trace.warnings) == (1198 + 1199, ())
+
+
+@pytest.mark.parametrize("piece", [1, 1000, 1 << 20])
+def test_joined_logs_each_have_their_own_clock(save, monkeypatch, piece):
+    monkeypatch.setattr(_source, "PIECE_BYTES", piece)
+    text = as_text(timed_rows(1, count=20))
+    assert read(save(text + text.replace("0x", "0x1"))).peak_live_bytes == 1019 + 1018 + 1019
+
+
+def test_a_gzip_file_of_several_members_cut_anywhere(save):
+    first = gzip.compress(rows(("allocate", 1, 10)).encode())
+    second = gzip.compress(b"1,0,allocate,0x2,5,0\n")
+    for length in range(1, len(second)):
+        trace = read(save(first + second[:length]))
+        assert trace.size.tolist() in ([10], [10, 5]) and "cut off" in trace.warnings[0]
+
+
 def test_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_text, args=[LOG]).start()

@@ -12,6 +12,7 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,.' \u2019])[0-9]{3}(?:\1[0-9]{3})*(?P<
 _SCIENTIFIC = re.compile(r"[0-9]+(?:[.,][0-9]+)?[eE][+-]?[0-9]{1,3}")
 _HEX = re.compile(r"(?:0x)?0*([0-9a-f]{1,16})(?:[.,]0+)?")
 _CLOCK = re.compile(r"([0-9]{1,4}):([0-9]{2}):([0-9]{2})(?:[.,:]([0-9]{1,18}))? ?([ap]m)?")
+_MINUTES = re.compile(r"([0-9]{2}):([0-9]{2})[.,]([0-9])")  # what a spreadsheet makes of a clock time
 _ROUNDED = "was rounded, probably by a spreadsheet; use the original file, or save this column with all its digits"
 
 
@@ -69,10 +70,18 @@ def moment(text: str) -> float:
         return hour * 3600 + int(match[2]) * 60 + int(match[3]) + float(f"0.{match[4] or 0}")
     if re.fullmatch(r"[0-9]{1,20}(?:[.,][0-9]+)?(?:e-[0-9]{1,2})?", text):
         return float(text.replace(",", "."))
-    if _SCIENTIFIC.fullmatch(text) or re.fullmatch(r"[0-9]{2}:[0-9]{2}[.,][0-9]", text):
+    if _SCIENTIFIC.fullmatch(text) or _MINUTES.fullmatch(text):
         raise ValueError("was rounded, probably by a spreadsheet")
     try:
         date = datetime.fromisoformat(text.upper())
     except ValueError:
         raise ValueError("is not a clock time, an ISO date or a number") from None
     return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+
+
+def tenths_of_seconds(text: str) -> int:
+    """Since the hour began, for a time that was rounded to the form `02:11.1`."""
+    match = _MINUTES.fullmatch(tidy(text))
+    if not match:
+        raise ValueError("is not in minutes, seconds and tenths")
+    return int(match[1]) * 600 + int(match[2]) * 10 + int(match[3])

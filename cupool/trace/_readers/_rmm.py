@@ -6,14 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupool.trace import _format
-from cupool.trace._readers import _cells, _stack_columns
-from cupool.trace._readers._log import ALLOCATE, EARLIER, EVENT, FAILURE, FREE, MAX_DEVICE, Log, Rows
+from cupool.trace._readers import _cells, _clock, _stack_columns
+from cupool.trace._readers._log import ALLOCATE, EARLIER, EVENT, FAILURE, FREE, MAX_DEVICE, Events, Log, Rows
 from cupool.trace._readers._table import Batch, CellError, Table
 
 LAYOUT = ("action", "pointer", "size")
 _ACTIONS = {"allocate": ALLOCATE, "free": FREE, "allocate failure": FAILURE}
 _VERSION_2_COLUMNS = {"host", "stack", "frames"}
-_DAY = 86400
 
 
 class RmmLog(Log):
@@ -25,9 +24,8 @@ class RmmLog(Log):
         self._table = table
         self._marker = ""
         self._closed = True
-        self._start: float | None = None
-        self._latest = 0.0
-        self._unit = 1.0
+        self._clock = _clock.Clock(_clock.DAY) if self.timed else None
+        self._sorted_columns = _clock.SortedColumns()
         self._columns = {title.lower() for title in _format.VERSION_1_TITLES} & set(table.names) - {"thread"}
         self._stack_columns = _stack_columns.StackColumns(self.stacks)
         version = 0
@@ -56,6 +54,7 @@ class RmmLog(Log):
                 self.source.cut_off = True
             else:
                 line = batch.lines[-1]
+        _clock.check_order(self.source, self._clock, self._sorted_columns)
         if self.source.cut_off:
             self.source.warn("the file is cut off after this line, and is read as far as it goes", line)
         elif not self._closed:
@@ -86,30 +85,23 @@ class RmmLog(Log):
             events["stack"] = _stack_columns.from_sites(self.stacks, batch)
         held = _byte_counts(batch, "held") if "held" in names else None
         host = _byte_counts(batch, "host") if "host" in names else None
-        if self.timed:
-            try:
-                events["time"] = self._seconds(batch.moments("time"))
-            except CellError as error:
-                # The order of the rows is all that the figures need.
-                self.source.warnings.append(f"{error}; events are placed by their order instead")
-                self.timed = False
+        self._sorted_columns.add(events)
+        self._read_times(batch, events)
         return Rows(events, held, host, batch.lines)
 
-    def _seconds(self, moments: NDArray[np.float64]) -> NDArray[np.float64]:
-        """From the first event, never going back: threads may stamp their rows a little out of order."""
-        if self._start is None:
-            self._start = float(moments[0])
-            # A time since 1970 is above 1e8 in seconds, so its size tells its unit.
-            self._unit = next((unit for unit in (1e-9, 1e-6, 1e-3) if self._start * unit > 1e8), 1.0)
-        seconds = (moments - self._start) * self._unit
-        steps = np.diff(seconds, prepend=self._latest)
-        if self._start < _DAY and steps.min() < -_DAY / 2:
-            # Midnight passed. A row from just before it may be written after one from just past it.
-            late = (steps > _DAY - 1) & (steps < _DAY)
-            seconds += _DAY * np.cumsum(np.where(steps < -_DAY / 2, np.round(-steps / _DAY), 0) - late)
-        seconds = np.maximum.accumulate(np.maximum(seconds, self._latest))
-        self._latest = float(seconds[-1])
-        return seconds
+    def _read_times(self, batch: Batch, events: Events) -> None:
+        """The figures need only the order of the rows, so times that cannot be read are no error."""
+        if self.timed and self._clock:
+            try:
+                events["time"] = self._clock.seconds(batch.moments("time"), batch.lines, batch.restarts)
+            except CellError as error:
+                self.source.warnings.append(f"{error}; events are placed by their order instead")
+                self.timed, self._clock = False, _clock.Clock(_clock.HOUR)
+        if self._clock and not self.timed:
+            try:  # a spreadsheet leaves minutes and tenths of seconds, which still tell whether it sorted the rows
+                self._clock.seconds(batch.labels("time", _cells.tenths_of_seconds) / 10, batch.lines, batch.restarts)
+            except CellError:
+                self._clock = None
 
 
 def _byte_counts(batch: Batch, name: str) -> NDArray[np.int64]:

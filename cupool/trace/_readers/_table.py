@@ -1,5 +1,6 @@
 """CSV however it was saved: finds the header, then gives the rows in batches that know their line numbers."""
 
+import bisect
 import codecs
 import csv
 import io
@@ -32,6 +33,8 @@ _Split = tuple[dict[str, Column], Sequence[int]]  # the columns by name, and eac
 
 
 def _as_windows_text(error: Any) -> tuple[str, int]:
+    if error.encoding != "utf-8":  # UTF-16 that is damaged or cut off
+        return "\ufffd", error.end
     return error.object[error.start : error.end].decode("cp1252", "backslashreplace"), error.end
 
 
@@ -55,10 +58,14 @@ class CellError(InputError):
 class Batch:
     """Rows that are not blank. Columns go by their tidied names."""
 
-    def __init__(self, table: "Table", columns: dict[str, Column], lines: Sequence[int], unended: bool) -> None:
+    def __init__(
+        self, table: "Table", columns: dict[str, Column], lines: Sequence[int], restarts: list[int], unended: bool
+    ) -> None:
         self._table = table
         self._columns = columns
         self.lines = lines
+        self.restarts = restarts
+        """The rows above which the header came again, as where two logs were joined."""
         self.unended = unended
         """Whether this is a last row with no line end, which may have been cut short."""
 
@@ -154,8 +161,7 @@ class Table:
         self.titles: list[str] = []
         self.names: list[str] = []
         self.layout: Sequence[str] = ()
-        self.repeated_headers: list[int] = []
-        """The lines at which the header has come again so far, as where two logs were joined."""
+        self._repeated_headers: list[int] = []  # their lines, since the last batch's last row
         self._text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), errors=_WINDOWS_TEXT)
         self._unread = ""  # a line that was taken from `_text` too early
         self._line = 1  # the number of the next line
@@ -228,7 +234,9 @@ class Table:
             if blank_lines > MAX_BLANK_LINES:
                 raise self.source.error(f"there are more blank lines than the limit of {MAX_BLANK_LINES:,}", start)
             if lines:
-                yield Batch(self, columns, lines, unended)
+                restarts = [bisect.bisect(lines, line) for line in self._repeated_headers if line < lines[-1]]
+                del self._repeated_headers[: len(restarts)]
+                yield Batch(self, columns, lines, restarts, unended)
 
     def _read_chunk(self) -> str:
         """Many whole lines. A line with no line end, or one that is too long, comes by itself."""
@@ -291,7 +299,7 @@ class Table:
                         raise self.source.error(f"the row has {len(row)} cells, and the header has {width}", self._line)
                     row += [""] * (width - len(row))
                     if row[size].strip().lower() == self.titles[size].lower():
-                        self.repeated_headers.append(self._line)
+                        self._repeated_headers.append(self._line)
                     else:
                         rows.append(row)
                         lines.append(self._line)

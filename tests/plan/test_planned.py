@@ -12,7 +12,8 @@ from interrupts import interrupted_at_each_step
 from support import run_python
 
 import cupool
-from cupool.plan import PlannedStats, _stream_arena, planned
+from cupool.plan import _stream_arena, planned
+from cupool.plan._planned_stats import PlannedStats
 
 KiB, MiB = 2**10, 2**20
 

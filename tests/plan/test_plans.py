@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from cupool._util.errors import InputError
-from cupool.plan import BadBufferError, Blob, Plan, StateError, Timeline, UnknownBufferError, plan_blobs, plan_offsets
+from cupool.plan import BadBufferError, Plan, StateError, Timeline, UnknownBufferError, plan_blobs, plan_offsets
+from cupool.plan._plan import Blob
 
 SAMPLES = Path(__file__).parent
 

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cupool.plan import MAX_BUFFERS, BadBufferError, Buffer, Timeline, plan_blobs, plan_offsets
+from cupool.plan import BadBufferError, Buffer, Timeline, plan_blobs, plan_offsets
+from cupool.plan._buffers import MAX_BUFFERS
 
 
 def meet(a, b):

@@ -16,7 +16,9 @@ from support import run_python
 
 import cupool
 from cupool._diagnosis import call_sites
-from cupool.trace import Recording, SiteUse
+from cupool._diagnosis.snapshot import LiveBlock
+from cupool._util.sites import SiteUse
+from cupool.trace import Recording
 from cupool.trace._readers._read import open_log, read
 from cupool.trace._report._summarise import summarise
 
@@ -329,7 +331,7 @@ def test_snapshot(pool, cupy, tmp_path):
         exec(compile("x = pool.malloc(3 << 20)", "<b>.py", "exec"), names)
         pool.malloc(8 * MiB)
         snapshot = pool.snapshot()
-    assert snapshot.blocks[0] == cupool.trace.LiveBlock(names["x"].ptr, 3 * MiB, 0, "<b>.py:1 (<module>)")
+    assert snapshot.blocks[0] == LiveBlock(names["x"].ptr, 3 * MiB, 0, "<b>.py:1 (<module>)")
     assert [(use.bytes, use.blocks) for use in snapshot.by_site()] == [(3 * MiB, 1), (3000, len(before))]
     assert (snapshot.live_bytes, snapshot.cached_bytes) == (pool.used_bytes(), pool.free_bytes())
     assert snapshot.held_bytes + snapshot.outside_bytes + snapshot.device_free_bytes == 1 << 30

@@ -12,6 +12,7 @@ from cupool._diagnosis import launch, oom, snapshot
 from cupool._diagnosis.refusal import OtherGpu, Refusal
 from cupool._diagnosis.subject import Subject
 from cupool._native import active_devices, check, ffi, lib
+from cupool._util.errors import DriverError
 
 
 def take_snapshot(pool: Subject, *, holders: bool) -> snapshot.Snapshot:
@@ -29,8 +30,12 @@ def out_of_memory(pool: Subject, size: int, note: str = "", *, restoring: bool =
 
 def pinned_counters() -> list[Any]:
     """The core's counters for each pool of pinned host memory that is in use."""
-    pinned = [pool for pool in allocators() if pool._options.backend == "pinned" and pool._handles()]
-    return [pool._counters() for pool in pinned]
+    found = []
+    for pool in allocators():
+        if pool._options.backend == "pinned" and pool._handles():
+            with contextlib.suppress(DriverError):  # the pool was lost to a fork or a reset
+                found.append(pool._counters())
+    return found
 
 
 def _totals(pool: Subject) -> snapshot.Snapshot:

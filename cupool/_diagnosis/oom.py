@@ -118,8 +118,10 @@ class _Account:
         if saved:
             found = [holder for holder in found if saved.isdisjoint(holder.addresses)]
             found.append(self._holder(SAVED_TRACEBACK, Cause.SAVED_TRACEBACK, saved))
-        if gone - seen.named:
-            results = self._holder(FAILED_LINE, Cause.FAILED_LINE, gone - seen.named)
+        # Views are listed apart from the whole arrays that the line was working on.
+        views = {address for address in gone - seen.named if seen.has_only_views(address)}
+        for addresses in filter(None, [views, gone - seen.named - views]):
+            results = self._holder(FAILED_LINE, Cause.FAILED_LINE, addresses)
             found.append(dataclasses.replace(results, in_library=self._line.call_collects and not self._line.collector))
         return dataclasses.replace(
             now,

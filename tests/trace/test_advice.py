@@ -65,6 +65,12 @@ def test_views_that_are_still_being_collected(fail, program, line):
     assert re.match(rf"call .copy\(\) on the views that you collect at .*job.py:{line}\b", advice(text))
 
 
+def test_collected_views_are_told_from_the_arrays_in_work(fail):
+    text = fail("kept = [volume().copy()[0] for _ in range(20)]")
+    assert "holds 9 views of 1.00 MiB that keep 900.00 MiB alive" in text and "holds an array of 100.00 MiB" in text
+    assert "which would free 891.00 MiB" in advice(text)
+
+
 @pytest.mark.parametrize("item", ["volume()", "(lambda whole: (whole, whole[0]))(volume())"])
 def test_whole_arrays_that_are_being_collected(fail, item):
     text = advice(fail(f"kept = [{item} for _ in range(20)]"))

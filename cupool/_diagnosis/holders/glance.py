@@ -42,6 +42,9 @@ class Glance:
     wanted: Layout | None
     """The array that the request was for."""
 
+    def has_only_views(self, address: int) -> bool:
+        return bool(self.arrays.get(address)) and all(layout.is_view for layout in self.arrays[address])
+
 
 def take(sizes: Mapping[int, int], request: int, stack: Stack) -> Glance:
     with no_collections():

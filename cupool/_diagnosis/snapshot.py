@@ -112,7 +112,7 @@ class Snapshot:
             rows.append((self._freed_bytes, "held by variables that were deleted before this message was printed"))
         rest = sum(block.bytes for block in self.blocks) - sum(size for size, _ in rows)
         if rest and rows and not self.search_complete:
-            rows.append((rest, "not traced: the search stopped at its time limit"))
+            rows.append((rest, "not traced to a holder, because the search reached its time limit"))
         elif rest and self.search_complete:
             rows.append((rest, "held by no Python variable, so probably by compiled code such as PyTorch"))
         return rows

@@ -44,7 +44,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: float) -
     show_default=True,
     callback=_seconds,
     metavar="SECONDS",
-    help="Stop by then, with the best plan found.",
+    help="Stop after this many seconds, with the best plan found.",
 )
 @click.option(
     "--alignment",
@@ -52,7 +52,11 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: float) -
     metavar="BYTES",
     help="Align every offset.  [default: 1 for a lifetime file, 512 for a trace]",
 )
-@click.option("--blobs", is_flag=True, help="Share a few whole buffers, in place of one arena.")
+@click.option(
+    "--blobs",
+    is_flag=True,
+    help="Use a few separate allocations (blobs), which buffers take turns with, instead of one large one.",
+)
 @click.option("--plot", type=_output.output_path, help="Draw the packing in this PNG, SVG or PDF file.")
 @click.option("--save", type=_output.output_path, help="Save the plan as JSON, for cupool.plan.Plan.load.")
 @_output.force_option
@@ -172,10 +176,10 @@ def _print(result: dict[str, Any], written: list[Path]) -> None:
 
     size, bound = result["size"], result["lower_bound"]
     where = plural(result["blobs"], "blob") if result["kind"] == "blobs" else "one arena"
-    verdict = "at the lower bound" if size == bound else f"{result['ratio']:.4f} × the lower bound of {bound:,}"
+    verdict = "at the lower bound" if size == bound else f"{result['ratio']:.4f} × the lower bound of {bound:,} bytes"
     click.echo(f"{plural(result['buffers'], 'buffer')} in {where}: {format_bytes(size)} ({size:,} bytes), {verdict}")
     if result["extent"] > size:
-        click.echo(f"Aligned end to end, as in the offset column, the blobs span {result['extent']:,} bytes.")
+        click.echo(f"With the padding that aligns them, the blobs take {result['extent']:,} bytes in one allocation.")
     if result["interrupted"]:
         click.echo("Interrupted: this is the best plan so far.")
     for path in written:

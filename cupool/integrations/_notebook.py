@@ -227,4 +227,9 @@ def _cell_report(everything: Peaks, own: Peaks) -> str:
     )
     if not own.live_bytes:
         return f"{headline} The cell allocated nothing."
-    return "\n".join([f"{headline} The cell's own peak was {format_bytes(own.live_bytes)}:", *peak_lines(own)])
+    return "\n".join(
+        [
+            f"{headline} The cell's own arrays peaked at {format_bytes(own.live_bytes)}, from these lines:",
+            *peak_lines(own),
+        ]
+    )

@@ -36,7 +36,7 @@ def limited(marker: pytest.Mark) -> Generator[None, Any, None]:
     if outcome.excinfo is None and peaks and peaks.live_bytes > limit:
         headline = (
             f"GPU memory peaked at {format_bytes(peaks.live_bytes)} ({peaks.live_bytes:,} bytes), "
-            f"over the limit of {format_bytes(limit)}. Live at the peak:"
+            f"over the limit of {format_bytes(limit)}. These lines allocated the arrays that were alive then:"
         )
         outcome.force_exception(pytest.fail.Exception("\n".join([headline, *peak_lines(peaks)]), pytrace=False))
 

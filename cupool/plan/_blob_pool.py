@@ -36,7 +36,7 @@ class Binding(NamedMemory):
     def _bound(self) -> "BlobPool":
         pool = self._pool
         if pool is None:
-            raise StateError("the pool was released, so its names are no longer bound")
+            raise StateError("the pool was released, so acquire it again before you use its buffers")
         return pool
 
     def __getitem__(self, name: Name) -> Array:
@@ -144,7 +144,7 @@ class BlobPool:
 
     def _fitting(self, plan: Plan | None) -> Plan:
         if plan is None and len(self._plans) > 1:
-            raise TypeError("the pool serves several plans, so say which one to bind")
+            raise TypeError("the pool serves several plans, so say which one to acquire")
         if plan is None or any(plan is own for own in self._plans):
             return self._plans[0] if plan is None else plan
         for rank, (need, have) in enumerate(zip_longest(require_plan(plan).blobs, self._blobs)):

@@ -36,7 +36,7 @@ def _flat_offsets(plan: Plan, aligned: bool = True) -> Column:
         return plan._place
     starts, end = end_to_end(plan, aligned)
     if end >= 2**63:
-        raise BadBufferError("the blobs cannot be laid end to end: the common multiples of their alignments overflow")
+        raise BadBufferError("the blobs cannot be laid end to end: with such large alignments, the offsets overflow")
     return np.array(starts, np.int64)[plan._place]
 
 

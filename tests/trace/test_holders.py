@@ -230,7 +230,7 @@ def test_a_kept_exception(pool):
         errors.append(error)
     holder = only(pool)
     assert (holder.name, holder.cause) == ("errors", "kept exception")
-    assert "through a kept traceback, as `big` in work (" in str(holder)
+    assert "through a kept traceback, which has `big` in work (" in str(holder)
     errors.clear()
     assert pool.used_bytes() == 0
 

@@ -81,9 +81,10 @@ class Holder:
         if self.arrays:
             text += f": {'' if self.alike else 'the largest has '}shape {self.shape}, {self.dtype}"
         if self.cause == Cause.FUNCTION_CACHE:
-            text += "; in its cache of results"
+            text += "; these are the function's cached results"
         if self.through:
-            text += f"; through {'a kept traceback, as ' if self.cause == Cause.KEPT_EXCEPTION else ''}{self.through}"
+            traceback = "a kept traceback, which has " if self.cause == Cause.KEPT_EXCEPTION else ""
+            text += f"; through {traceback}{self.through}"
         if self.also:
             text += f"; also held by {', '.join(self.also)}"
         return text

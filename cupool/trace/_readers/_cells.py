@@ -37,7 +37,7 @@ def whole_number(text: str, separator: str) -> int:
     if match:
         mark, zeros = match[1], match["zeros"] or ""
         if text.count(mark) == 1 and not zeros and mark in ".," and mark != separator:
-            raise ValueError(f"is ambiguous, as {mark!r} may mark thousands or a fraction; save it as plain digits")
+            raise ValueError(f"is ambiguous, as {mark!r} may mark thousands or a fraction. Save it as plain digits")
         return sign * int(text.removesuffix(zeros).replace(mark, ""))
     if _SCIENTIFIC.fullmatch(text):
         value = Decimal(text.replace(",", "."))

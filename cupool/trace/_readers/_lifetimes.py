@@ -47,7 +47,7 @@ def read_lifetimes(table: Table) -> _model.Lifetimes:
     too_much = np.cumsum(columns["size"], dtype=np.float64) > _model.MAX_TOTAL_BYTES
     if too_much.any():
         batch, row = next(itertools.islice(_places(batches), int(too_much.argmax()), None))
-        raise batch.error("size", row, "overflows: it takes the sum of the sizes past the limit of 2**62")
+        raise batch.error("size", row, "overflows: it takes the sum of all sizes past the limit of 2**62 bytes")
     offset = columns.get("offset")
     return _model.Lifetimes(
         ids,

@@ -38,10 +38,14 @@ EVENT = np.dtype(
 """`trace_event` in C. Time is in seconds from the first event."""
 
 _ODDITIES = {
-    lib.ODD_EARLIER: "the trace starts mid-run: it frees {} that it never allocated, counted as live from its start",
-    lib.ODD_REUSED: "an address is allocated again with no free between, for {}; each counts as freed at that point",
-    lib.ODD_FREED_TWICE: "a second free is ignored, for {}",
-    lib.ODD_SIZE: "the size freed differs from the size allocated, for {}; the size allocated is used",
+    lib.ODD_EARLIER: (
+        "the trace starts mid-run: it frees {} that it never allocated. These count as live from its start"
+    ),
+    lib.ODD_REUSED: (
+        "an address is allocated again before it was freed. The older block counts as freed there ({} in all)"
+    ),
+    lib.ODD_FREED_TWICE: "a second free of the same block is ignored ({} in all)",
+    lib.ODD_SIZE: "the size freed differs from the size allocated, so the size allocated is used ({} in all)",
 }
 
 

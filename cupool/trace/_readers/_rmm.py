@@ -32,7 +32,7 @@ class RmmLog(Log):
         for match in filter(None, map(_format.MARKER.fullmatch, table.names)):
             version = int(match[1])
             if version > _format.VERSION:
-                cause = f"it has format version {version}, and this cupool reads up to {_format.VERSION}; upgrade"
+                cause = f"it has format version {version}, which is too new for this cupool. Upgrade cupool to read it"
                 raise self.source.error(cause, table.header_line)
             self.format, self._marker, self._closed = "cupool", match[0], match[2] != "open"
         # Someone else's log may have a Host or Stack column that means something else.
@@ -95,7 +95,7 @@ class RmmLog(Log):
             try:
                 events["time"] = self._clock.seconds(batch.moments("time"), batch.lines, batch.restarts)
             except CellError as error:
-                self.source.warnings.append(f"{error}; events are placed by their order instead")
+                self.source.warnings.append(f"{error}. The report shows events by their order, with no times")
                 self.timed, self._clock = False, _clock.Clock(_clock.HOUR)
         if self._clock and not self.timed:
             try:  # a spreadsheet leaves minutes and tenths of seconds, which still tell whether it sorted the rows

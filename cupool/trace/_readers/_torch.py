@@ -69,8 +69,8 @@ class TorchLog(Log):
             if not entries:
                 raise self.source.error("the pickle is cut off before its first event")
             self.source.warn(
-                f"the snapshot is cut off after {plural(len(entries), 'record')}, and is read as far as it goes; "
-                "blocks that it neither allocates nor frees are missing, and all devices count as one"
+                f"the snapshot is cut off after {plural(len(entries), 'record')}, and is read as far as it goes. "
+                "A block is missing unless one of those records mentions it, and all devices count as one"
             )
             snapshot = {"segments": [], "device_traces": [entries]}
         elif isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict) and "blocks" in snapshot[0]:
@@ -92,8 +92,8 @@ class TorchLog(Log):
         earlier = sum(row.kind == EARLIER for rows in devices.values() for row in rows)
         if earlier:
             self.source.warn(
-                f"the snapshot starts mid-run, with {plural(earlier, 'block')} older than its recording, "
-                "counted as live from its start"
+                f"the snapshot starts mid-run, with {plural(earlier, 'block')} older than its recording. "
+                "These count as live from its start"
             )
         return devices
 

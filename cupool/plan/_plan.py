@@ -109,7 +109,7 @@ class Plan(Mapping[Name, Placement]):
             )
         if faulty.any():
             row = int(faulty.argmax())
-            raise BadBufferError(f"buffer {table.names[row]!r} has {title} {place[row]}, which is invalid or unaligned")
+            raise BadBufferError(f"buffer {table.names[row]!r} has the {title} {place[row]}: out of range or unaligned")
         clash = _c.find_clash(table, size, place)
         if clash:
             first, second = (table.names[row] for row in clash)

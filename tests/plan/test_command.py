@@ -178,6 +178,6 @@ def test_any_cell_and_number_is_written_as_it_was_read(run, written):
 
 def test_the_padding_between_aligned_blobs_is_reported(run, written):
     assert "span" not in run(PLAIN, "--blobs").stdout
-    assert "span 522 bytes" in run(PLAIN, "--blobs", "--alignment", "256").stdout
+    assert "take 522 bytes" in run(PLAIN, "--blobs", "--alignment", "256").stdout
     result = json.loads(run(PLAIN, "-o", "out.csv", "--blobs", "--alignment", "256", "--json").stdout)
     assert (result["size"], result["extent"]) == (155, max(int(r["offset"]) + int(r["size"]) for r in written()))

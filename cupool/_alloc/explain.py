@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from cupool._alloc import mpi
-from cupool._alloc.base import allocators
 from cupool._alloc.options import Options
+from cupool._alloc.pinned_use import pinned_counters
 from cupool._cupy import binding
 from cupool._diagnosis import launch, oom, snapshot
 from cupool._diagnosis.refusal import OtherGpu, Refusal
 from cupool._diagnosis.subject import Subject
 from cupool._native import active_devices, check, ffi, lib
-from cupool._util.errors import DriverError
 
 
 def take_snapshot(pool: Subject, *, holders: bool) -> snapshot.Snapshot:
@@ -26,16 +25,6 @@ def out_of_memory(pool: Subject, size: int, note: str = "", *, restoring: bool =
     with contextlib.suppress(Exception):  # the caller must get this error even if the account cannot be made
         oom.add_account(error, pool, _totals(pool), _refusal(pool, size, note, restoring))
     return error
-
-
-def pinned_counters() -> list[Any]:
-    """The core's counters for each pool of pinned host memory that is in use."""
-    found = []
-    for pool in allocators():
-        if pool._options.backend == "pinned" and pool._handles():
-            with contextlib.suppress(DriverError):  # the pool was lost to a fork or a reset
-                found.append(pool._counters())
-    return found
 
 
 def _totals(pool: Subject) -> snapshot.Snapshot:

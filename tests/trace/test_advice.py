@@ -233,9 +233,11 @@ def test_a_limit_is_raised_where_it_was_set(fail, monkeypatch, environment, argu
     assert instruction in advice(fail(TOO_MUCH.replace("600", "400")))
 
 
-def test_a_real_run_gets_its_flag(tmp_path):
-    (tmp_path / "job.py").write_text("import cupy\nx = cupy.random.randint(0, 10, size=10**8)\n")
+def test_a_real_run_gets_its_flag_and_shows_pinned_memory(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import cupy\nbuffer = cupy.cuda.alloc_pinned_memory(64 << 20)\nx = cupy.random.randint(0, 10, size=10**8)\n"
+    )
     command = [sys.executable, "-m", "cupool", "run", "--simulate", "8GiB", "--limit", "600MiB", "job.py"]
     text = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300).stderr
-    assert "shape (100000000,)" in text
+    assert "shape (100000000,)" in text and re.search(r"held up to 6\d.00 MiB of pinned host memory", text)
     assert re.search(r"help: raise the limit .* `cupool run --limit \d+MiB`", text)

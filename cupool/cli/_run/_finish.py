@@ -137,6 +137,8 @@ def _peak_lines(label: str, peak: str, usage: Usage) -> list[str]:
 
 def _usage_lines(label: str, peak: str, usage: Usage, callers: Callers, rows: int) -> list[str]:
     lines = _peak_lines(label, peak, usage)
+    if usage.peak_pinned_bytes:
+        lines.append(f"  cupool also held up to {format_bytes(usage.peak_pinned_bytes)} of pinned host memory.")
     if usage.estimated_scratch_bytes:
         scratch = format_bytes(usage.estimated_scratch_bytes)
         lines.append(f"  {scratch} of the peak is estimated scratch, whose true size only a GPU knows.")

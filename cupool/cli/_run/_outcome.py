@@ -35,6 +35,8 @@ class Usage:
     peak_held_bytes: int = 0
     peak_host_bytes: int = 0
     """Of arrays that had overflowed or been offloaded."""
+    peak_pinned_bytes: int = 0
+    """The pinned host memory that cupool held for transfers."""
     live_bytes_at_end: int = 0
     allocations: int = 0
     other_allocator: bool = False
@@ -121,6 +123,8 @@ def _enter(usage: Usage, kind: str, fields: list[str]) -> None:
         usage.finished = True
     elif kind == "host":
         usage.peak_host_bytes = int(fields[0])
+    elif kind == "pinned":
+        usage.peak_pinned_bytes = int(fields[0])
     elif kind == "device":
         usage.devices.append(DeviceUse(*map(int, fields)))
     elif kind == "failure":

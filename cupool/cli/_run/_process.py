@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import cupool
 from cupool._alloc.base import allocators
+from cupool._alloc.pinned_use import pinned_counters
 from cupool._cupy import binding
 from cupool._diagnosis import call_sites
 from cupool._native import lib
@@ -144,6 +145,7 @@ class Process:
                 Path(self._trace).unlink(missing_ok=True)
             if "cupy" in self._libraries and _has_other_allocator():
                 _ledger.write(self._ledger, "other")
+            _ledger.write(self._ledger, "pinned", sum(each.peak_held_bytes for each in pinned_counters()))
             if self._dry and self._libraries:
                 self._dry.finish()
         self._report(abrupt)

@@ -10,13 +10,13 @@ from cupool._alloc import mpi, relocation, shortage
 from cupool._alloc.base import Allocator, Pool, allocators, checked_size, pointer_of, stream_handle
 from cupool._alloc.options import DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, Size, device_options
 from cupool._alloc.predecessors import Predecessors
-from cupool._cupy import binding, classes, watch
+from cupool._cupy import binding, classes, fft_plans, watch
 from cupool._cupy.interrupts import WeakRegistry
 from cupool._native import active_devices, ffi, lib
 from cupool._util.frames import calling_line
 
 if TYPE_CHECKING:
-    from cupool._alloc.snapshot import Snapshot
+    from cupool._diagnosis.snapshot import Snapshot
 
 
 class _DeviceMethods(Pool):
@@ -45,7 +45,7 @@ class _DeviceMethods(Pool):
 
         `holders=False` leaves out the search for holders, which can take a second or two in a large program.
         """
-        from cupool._alloc.snapshot import take
+        from cupool._alloc.explain import take_snapshot as take
 
         allocator, device = self._where()
         return take(allocator.device(device), holders=holders)
@@ -110,6 +110,7 @@ class MemoryPool(Allocator, _DeviceMethods):
         self._predecessors = Predecessors()
         self._used = False
         self._warned: set[str] = set()
+        fft_plans.start()
         if "cupy.cuda.stream" in sys.modules:
             watch.start(binding.module())
 
@@ -251,8 +252,13 @@ class MemoryPool(Allocator, _DeviceMethods):
         share = max(1, limit - self._predecessors.held_bytes(device)) if limit else 0
         lib.cp_pool_set_limit(pool, share)
 
+    def _recover(self, device: int, size: int, round: int) -> bool:
+        if round == 0:
+            return super()._recover(device, size, round)
+        return shortage.release_fft_plans(device, size - self.device(device)._survey().available_bytes)
+
     def _out_of_memory(self, size: int, device: int, reason: str = "", *, restoring: bool = False) -> Exception:
-        from cupool._alloc.oom import out_of_memory
+        from cupool._alloc.explain import out_of_memory
 
         notes = [] if restoring else [relocation.why_compaction_did_not_help(self.device(device), size)]
         if self._options.overflow and not restoring:

@@ -53,6 +53,13 @@ def test_the_rows_come_back_with_offsets(run, written, tmp_path):
     assert plan == plan_offsets("in.csv")
 
 
+def test_minimallocs_old_columns_come_back_as_they_were(run, tmp_path):
+    """`end` is inclusive, so these two buffers meet at step 5."""
+    assert "(12 bytes)" in run("buffer,start,end,size\na,0,5,4\nb,5,9,8\n", "--output", "out.csv").stdout
+    rows = [line.rpartition(",")[0] for line in (tmp_path / "out.csv").read_text().splitlines()]
+    assert rows == ["buffer,start,end,size", "a,0,5,4", "b,5,9,8"]
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -171,6 +178,6 @@ def test_any_cell_and_number_is_written_as_it_was_read(run, written):
 
 def test_the_padding_between_aligned_blobs_is_reported(run, written):
     assert "span" not in run(PLAIN, "--blobs").stdout
-    assert "span 522 bytes" in run(PLAIN, "--blobs", "--alignment", "256").stdout
+    assert "take 522 bytes" in run(PLAIN, "--blobs", "--alignment", "256").stdout
     result = json.loads(run(PLAIN, "-o", "out.csv", "--blobs", "--alignment", "256", "--json").stdout)
     assert (result["size"], result["extent"]) == (155, max(int(r["offset"]) + int(r["size"]) for r in written()))

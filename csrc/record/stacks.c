@@ -11,8 +11,7 @@ enum {
     OUTER_FRAMES = CP_NAMELESS_SITE + 1, /* the stack at the root of those that are cut short */
     INDEX_SIZE = 2 * CP_MAX_WHOLE_STACKS,
     CACHE_SIZE = 1 << 18,
-    /* The interpreter keeps frames of its own between those of Python, and a fingerprint counts them too. */
-    FINGERPRINT_DEPTH = 4 * CP_MAX_DEPTH
+    FINGERPRINT_DEPTH = CP_MAX_DEPTH + 1 /* the extra frame tells a whole stack from one that is cut short */
 };
 
 /* An entry is written once, with the GIL, before its number is given out. */

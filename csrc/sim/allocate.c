@@ -4,6 +4,7 @@
 #include "memory.h"
 #include "work.h"
 
+#include <stdatomic.h>
 #include <sys/mman.h>
 
 static void release(struct region *region) {
@@ -97,11 +98,16 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     return CUDA_SUCCESS;
 }
 
+static _Atomic uint64_t refused_bytes;
+
+uint64_t cusim_take_refused_bytes(void) { return atomic_exchange(&refused_bytes, 0); }
+
 CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
     ENTER(cuMemAlloc);
     int device = 0;
     TRY(begin_allocation(size, &device));
     struct region *region = sim_allocate(device, size);
+    if (!region) refused_bytes = size;
     if (!region) return CUDA_ERROR_OUT_OF_MEMORY;
     *pointer = region->span.start;
     return CUDA_SUCCESS;

@@ -49,6 +49,7 @@ def load() -> ctypes.CDLL:
         ("take_violation", c_int, c_char_p, c_size_t),
         ("observe_reads", None, ReadObserver),
         ("take_unsupported", c_char_p),
+        ("take_refused_bytes", c_uint64),
         ("start_computing", c_int, LibraryServer),
         ("function", c_void_p, c_void_p),
         ("library_copy", c_int, c_uint64, c_void_p, c_size_t, c_int),

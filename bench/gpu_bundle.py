@@ -18,7 +18,7 @@ MOST_BYTES = 20_000_000
 SOURCE = ("bench", "csrc", "cupool", "docs", "examples", "tests", "*.py", "*.toml", "*.in", "LICENSE", "README.md")
 LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.so", "*.o", ".*")
 # NumPy comes with CuPy, and the check draws no plots.
-TOO_LARGE = {"matplotlib", "numpy", "plotly"}
+TOO_LARGE = {"matplotlib", "numpy", "plotly", "scipy"}
 ENTRY = '''"""Builds cupool, checks it on this machine's GPU, and writes the report: python3 check.py --report FILE"""
 
 import os

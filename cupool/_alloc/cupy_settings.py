@@ -1,16 +1,18 @@
 """Puts cupool's pools in the place of CuPy's default ones, and takes them out again."""
 
 import sys
+import warnings
 import weakref
 from types import ModuleType
 from typing import Any
 
-from cupool._alloc import ipc
+from cupool._alloc import ipc, own_pools
 from cupool._alloc.base import Allocator
 from cupool._alloc.host import PinnedMemoryPool
 from cupool._alloc.pool import MemoryPool
 from cupool._cupy import binding, watch
 from cupool._native import active_devices, ffi, lib
+from cupool._util.frames import calling_line
 
 
 class CupySettings:
@@ -21,6 +23,7 @@ class CupySettings:
         self._pool: MemoryPool | None = None
         self._pinned_pool: PinnedMemoryPool | None = None
         self._pinned_malloc: weakref.ref[Any] | None = None  # it dies when CuPy is given another
+        self._malloc: weakref.ref[Any] | None = None  # so does this, which is how a displacement is noticed
         self._original_pool: Any = None
         self._original_pinned_pool: Any = None
         self._original_allocator: Any = None
@@ -68,7 +71,10 @@ class CupySettings:
         self._pool = pool
         pinned_malloc = self._pinned_pool.malloc
         self._pinned_malloc = weakref.ref(pinned_malloc)
-        cupy.cuda.set_allocator(pool.malloc)
+        malloc = pool.malloc
+        self._malloc = weakref.ref(malloc, self._on_new_allocator)
+        cupy.cuda.set_allocator(malloc)
+        own_pools.attach(cupy)
         cupy.cuda.set_pinned_memory_allocator(pinned_malloc)
         self._set_default("_default_memory_pool", pool)
         self._set_default("_default_pinned_memory_pool", self._pinned_pool)
@@ -78,6 +84,8 @@ class CupySettings:
     def detach(self) -> None:
         """Restore each setting that nobody else has changed since."""
         cupy = self._cupy
+        self._malloc = None
+        own_pools.detach(cupy)
         if self._has_our_allocator():
             cupy.cuda.set_allocator(self._original_allocator)
         if not self.has_chosen_pinned_allocator():
@@ -86,6 +94,21 @@ class CupySettings:
             cupy._default_memory_pool = self._original_pool
         if cupy._default_pinned_memory_pool is self._pinned_pool:
             self._set_default("_default_pinned_memory_pool", self._original_pinned_pool)
+
+    def _on_new_allocator(self, _: object) -> None:
+        """CuPy has let go of cupool's allocator. Warn, unless what it has now leads to cupool as well."""
+        if sys.is_finalizing():
+            return
+        allocator = self._cupy.cuda.get_allocator()
+        if is_on_cupool(allocator):
+            self._malloc = weakref.ref(allocator, self._on_new_allocator)
+            return
+        remedy = "Remove the call of cupy.cuda.set_allocator, or call cupool.install() after it"
+        warnings.warn_explicit(
+            f"CuPy's allocator was set to {allocator!r}, so new arrays no longer come from cupool. {remedy}.",
+            RuntimeWarning,
+            *calling_line(),
+        )
 
     def _has_our_allocator(self) -> bool:
         return self._pool is not None and self._cupy.cuda.get_allocator() == self._pool.malloc
@@ -107,6 +130,14 @@ class CupySettings:
         setattr(self._cupy, name, pool)
         if old is not pool and not isinstance(old, MemoryPool) and old not in self.replaced_pools:
             trim(old)
+
+
+def is_on_cupool(allocator: object) -> bool:
+    """Whether an allocator of CuPy's is known to take its memory from cupool."""
+    owner = getattr(allocator, "__self__", None)
+    # Importing cuDF sends CuPy to RMM, which may be on cupool itself.
+    by_rmm = getattr(allocator, "__name__", "") == "rmm_cupy_allocator" and "cupool.integrations._rmm" in sys.modules
+    return by_rmm or isinstance(owner, Allocator) or type(owner).__module__.startswith("cupool.")
 
 
 def is_lost(pool: Allocator) -> bool:

@@ -1,6 +1,7 @@
 """The group that holds the commands."""
 
 import importlib
+import os
 from typing import Any
 
 import click
@@ -29,6 +30,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        os.environ.pop("CUPOOL_INSTALL", None)  # each command chooses its own pools, and may need the simulator first
         try:
             return super().invoke(ctx)
         except CupoolError as error:

@@ -161,7 +161,8 @@ def test_dropping_a_limit_that_was_set_later_warns(restored):
 def test_uninstall_leaves_what_others_have_set_since(restored, cupy):
     original, sizes = cupy.get_default_memory_pool(), []
     cupool.install()
-    cupy.cuda.set_allocator(cupy.cuda.malloc_managed)
+    with pytest.warns(RuntimeWarning, match="no longer come from cupool"):
+        cupy.cuda.set_allocator(cupy.cuda.malloc_managed)
     cupy.cuda.set_pinned_memory_allocator(lambda size: sizes.append(size) or cupy.cuda.pinned_memory._malloc(size))
     cupool.uninstall()
     cupy.cuda.alloc_pinned_memory(8)

@@ -95,7 +95,8 @@ SUITE = """
 
     @pytest.fixture
     def other_allocator(installed):
-        cp.cuda.set_allocator(None)
+        with pytest.warns(RuntimeWarning, match="no longer come from cupool"):
+            cp.cuda.set_allocator(None)
 
     @limit("1MiB")
     def test_another_allocator(other_allocator):

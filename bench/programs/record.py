@@ -108,7 +108,7 @@ def main():
     arguments = parser.parse_args()
 
     sim.enable(capacity="1TiB", data=False, streams="eager")
-    _dry.attach(on_read=lambda: None)
+    _dry.attach()
     log = Log()
     _cupy_runtime.redirect(log, cupy)
     cupy.cuda.set_allocator(cupy.cuda.PythonFunctionAllocator(log.allocate, log.free).malloc)

@@ -9,12 +9,11 @@ MiB = 1 << 20
 START = """
 import cupool, cupy, numpy, pytest
 from cupool import sim
-from cupool.sim import _control, _dry
+from cupool.sim import _dry
 
 reads = []
 sim.enable(data=False, streams="eager")
-_control.observe_reads(reads.append)
-_dry.attach(lambda: reads.append("library"))
+_dry.attach(reads.append)
 pool = cupool.install()
 """
 
@@ -79,26 +78,90 @@ def test_the_libraries_take_their_scratch_from_the_pool():
     assert peaks["solve"] // MiB == 4 + 4 + 4
 
 
-def test_sparse_matrices_keep_their_entries_and_sizes_that_are_computed_count_as_reads():
+def test_sparse_matrices_have_as_many_entries_as_scipys():
     dry("""
+        import warnings
         import scipy.sparse
         from cupyx.scipy import sparse
 
-        host = scipy.sparse.diags([1.0, 2.0, 3.0], [-1, 0, 1], (100, 100), "csr")
-        a = sparse.csr_matrix(host)
-        assert (a @ cupy.ones(100)).shape == (100,) and reads
-        assert a.nnz == a.tocsc().nnz == sparse.coo_matrix(host.tocoo()).tocsr().nnz == host.nnz
-        assert (a @ cupy.ones((100, 5))).shape == (100, 5) and a.toarray().shape == (100, 100)
-        for call, entries in [(lambda: a + a, 2 * host.nnz), (lambda: a @ a, host.nnz**2 // 100)]:
+        warnings.simplefilter("ignore")
+        SETUP = '''
+        n = 30
+        T = sp.diags([-1.0, 2.0, -1.0], [-1, 0, 1], shape=(n, n))
+        I = sp.identity(n)
+        A = (sp.kron(I, T, "csr") + sp.kron(T, I, "csr")).tocsr()
+        U = sp.csr_matrix(scipy.sparse.random(n * n, n * n, 0.01, random_state=0))
+        wide = scipy.sparse.csr_array(scipy.sparse.random(n * n, n * n, 0.01, random_state=1))
+        wide.indices, wide.indptr = wide.indices.astype("int64"), wide.indptr.astype("int64")
+        W = sp.csr_array(wide)
+        def changed(matrix, change):
+            matrix = matrix.copy()
+            change(matrix)
+            return matrix
+        '''
+        ours, theirs = dict(globals(), sp=sparse, xp=cupy), dict(globals(), sp=scipy.sparse, xp=numpy)
+        exec(SETUP, ours), exec(SETUP, theirs)
+        assert ours["A"].nnz == 5 * 30**2 - 4 * 30
+        exact = '''
+        T; I; T.tocsr(); T.tocoo(); T.T; -T; T + I; T @ T; sp.eye(7, 9, 3); sp.eye(7, 9, -2, format="csc")
+        sp.kronsum(T, T); sp.kron(sp.kron(T, I, "coo"), T, "csc"); sp.spdiags(numpy.eye(3, 9), [0, 1, -1], 9, 9, "csr")
+        sp.diags([xp.asarray([1.0, 0, 0, 2]), xp.asarray([3.0] * 5)], [1, 0], format="csr"); sp.diags([1.0, 0, 2]).tocsr()
+        A.tocsc(); A.tocoo().tocsr(); A.T + A; A - 2 * sp.eye(n * n); (A / 3).astype("f") + abs(A.copy())
+        A @ A; A.T @ A @ A; A**3; A.tocsc() @ U; U + U.T; U @ U; U.multiply(A); A.multiply(xp.ones(n * n)) + A
+        sp.tril(A); sp.triu(U, 2, "csr") + A; A[10:200]; A[:, 5:50:2]; A[-1]; U[[3, 3, 8]]; U[xp.asarray([1, 2])][:, :99]
+        W.tocoo(); W.tocsc(); W + W.T; W[[4, 5]]; sp.tril(W); W.tocoo().tocsr()
+        A.getrow(3); U.tocsc().getcol(3); A.tocoo().reshape(450, 1800).tocsr()[:9]
+        sp.vstack([A, U]).T.tocsr() @ sp.vstack([U, A]); sp.hstack([A, U], "csr")[:5]; sp.bmat([[A, None], [U, A]]).tocsr()[800:]
+        sp.block_diag([A, T]).tocsr()[890:]; sp.csr_array(A) @ sp.csr_array(U); sp.diags_array([1.0, 2], offsets=[0, 3], shape=(9, 9))
+        changed(U, lambda m: m.setdiag(1.0)) + A; changed(A, lambda m: m.__setitem__((0, -1), 5.0)); changed(A, lambda m: m.prune())
+        sp.csr_matrix((4, 5)); sp.csr_matrix(xp.asarray(numpy.tri(6))); sp.coo_matrix(xp.asarray(numpy.tri(6)))
+        sp.csr_matrix((xp.ones(3), (xp.asarray([0, 0, 1]), xp.asarray([2, 2, 1]))), shape=(3, 3))
+        sp.coo_matrix((xp.ones(3), (xp.asarray([0, 0, 1]), xp.asarray([2, 2, 1]))), shape=(3, 3)).tocsr()
+        sp.csr_matrix((xp.ones(8), xp.arange(8), xp.arange(9)), shape=(8, 8)); sp.random(50, 40, 0.1, "csr")
+        '''
+        wrong = {}
+        for code in filter(None, map(str.strip, exact.replace("\\n", ";").split(";"))):
             reads.clear()
-            assert call().nnz == entries and "library" in reads
+            found, expected = eval(code, ours), eval(code, theirs)
+            if (found.shape, found.nnz, reads) != (expected.shape, expected.nnz, []):
+                wrong[code] = found.nnz, expected.nnz, list(reads)
+        assert not wrong, wrong
 
-        from cupy import cublas
+        ours["R"], theirs["R"] = (sp.random(900, 900, 0.01, "csr") for sp in (sparse, scipy.sparse))
+        bounded = '''
+        R + A; sp.tril(R); R.multiply(A); changed(A, lambda m: m.eliminate_zeros())
+        sp.diags([xp.arange(5.0)], [1], format="csr"); sp.coo_matrix((xp.ones(8), (xp.arange(8) // 2, xp.arange(8) // 2)), (4, 4)).tocsr()
+        '''
+        for code in filter(None, map(str.strip, bounded.replace("\\n", ";").split(";"))):
+            reads.clear()
+            assert eval(code, ours).nnz >= eval(code, theirs).nnz > 0 and set(reads) == {"upper_bound"}, (code, reads)
+        for code in ("R @ R", "W @ W", "R[:9]", "A[xp.arange(5)]", "sp.csr_matrix(xp.ones((9, 9)))", "A > 0", "A.maximum(R)"):
+            reads.clear()
+            eval(code, ours)
+            assert "unknown_size" in reads, code
+
         reads.clear()
-        cublas.nrm2(cupy.ones(5))
-        assert not reads
-        assert cublas.nrm2(cupy.ones(5), out=numpy.ones(())) == 0 and reads == ["library"]
+        A = ours["A"]
+        assert (A @ cupy.ones((900, 5))).shape == (900, 5) and A.toarray().shape == (900, 900)
+        assert (A[3, 4].shape, A.diagonal().shape, A.sum(axis=0).size, reads) == ((), (900,), 900, [])
+        with pytest.raises(ValueError, match="number of diagonals"):
+            sparse.diags([1.0, 2.0], [0, 1, 2], shape=(5, 5))
         assert cupy.cuda.get_allocator() == pool.malloc
+    """)
+
+
+def test_a_read_that_gives_an_arrays_size_is_told_from_other_reads():
+    dry("""
+        from cupy import cublas
+
+        x = cupy.ones((2000, 3))
+        sizes = "x[x > 0]", "x[x[:, 0] > 0]", "x.nonzero()", "cupy.unique(x)", "cupy.where(x > 0)"
+        values = "float(x.sum())", "float(x.cumsum()[-1])", "x[x > 0] = 1", "cublas.nrm2(x[0], out=numpy.ones(()))"
+        for doubt, lines in (("unknown_size", sizes), ("read", values), (None, ["cublas.nrm2(x[0])"])):
+            for line in lines:
+                reads.clear()
+                exec(line)
+                assert reads == [doubt] * bool(doubt), line
     """)
 
 

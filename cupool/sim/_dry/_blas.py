@@ -3,18 +3,16 @@
 import functools
 import re
 import threading
-from collections.abc import Callable
 
 import cupy
 
-from cupool.sim._dry import _calls
+from cupool.sim._dry import _calls, _doubts
 
 _VERSION = 120900
 
 
 class Blas:
-    def __init__(self, on_read: Callable[[], None]) -> None:
-        self._on_read = on_read
+    def __init__(self) -> None:
         self._thread = threading.local()  # CuPy has a handle for each thread
 
     def function(self, name: str) -> _calls.Function:
@@ -40,7 +38,7 @@ class Blas:
         if self._pointer_mode(handle) == cupy.cuda.cublas.CUBLAS_POINTER_MODE_HOST:
             cupy.cuda.get_current_stream().synchronize()
             _calls.write_to_host(arguments[-1], 0, result_bytes)
-            self._on_read()
+            _doubts.note("read")
 
 
 def _solve_batch(*arguments: int) -> None:

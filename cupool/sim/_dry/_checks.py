@@ -1,7 +1,8 @@
 """Lets the checks pass that CuPy makes on the GPU before it calls cuSPARSE or an LU factorisation.
 
 A zero would mean that all of a sparse matrix's entries are duplicates, so it would shrink to one entry, and the peak
-with it. For a dense one it would mean that the values are not finite. Each check still counts as a read.
+with it. For a dense one it would mean that the values are not finite. A check counts as a read, unless a
+sparse function makes it on the way.
 """
 
 import functools

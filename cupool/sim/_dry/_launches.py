@@ -13,6 +13,7 @@ import numpy
 from cupool._alloc.base import allocators
 from cupool._native import ffi, lib
 from cupool.sim import _control
+from cupool.sim._dry import _doubts
 
 _Judge = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)
 _library_kernel = cupy.RawKernel("", "library")
@@ -39,20 +40,26 @@ def launch(*arguments: object) -> None:
 
 class _Module(cupy.cuda.function.Module):  # type: ignore[misc]
     def get_function(self, name: str | bytes) -> "_Function":
-        return _Function(self, name.decode() if isinstance(name, bytes) else name)
+        name = name.decode() if isinstance(name, bytes) else name
+        function = _Function(self, name)
+        function.kernel_name = name
+        return function
 
 
 class _Function(cupy.cuda.function.Function):  # type: ignore[misc]
+    kernel_name: str
+
     def __call__(self, grid: Any, block: Any, args: Any, *more: object, **options: object) -> None:
-        _declare(args)
+        _declare(self.kernel_name, args)
         super().__call__(grid, block, args, *more, **options)
 
     def linear_launch(self, size: int, args: Any, *more: object, **options: object) -> None:
-        _declare(args)
+        _declare(self.kernel_name, args)
         super().linear_launch(size, args, *more, **options)
 
 
-def _declare(arguments: Iterable[object]) -> None:
+def _declare(name: str, arguments: Iterable[object]) -> None:
+    _doubts.on_kernel(name, arguments)
     addresses = _addresses(arguments)
     count = len(addresses)
     _control._driver().cusim_declare_kernel((ctypes.c_uint64 * count)(*addresses), ctypes.c_size_t(count))

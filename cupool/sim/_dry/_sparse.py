@@ -1,7 +1,6 @@
 """cuSPARSE. CuPy asks it how much scratch a routine needs, and how many entries a result has.
 
-The number of entries depends on the values, so it counts as a read. A sum gets as many as both terms have, a product
-as many as if the entries were spread evenly, and a matrix made from a dense one gets none.
+`_sparse_rules` has usually worked out that number before the call. If not, the size of the result is unknown.
 """
 
 import dataclasses
@@ -11,7 +10,7 @@ from typing import Any
 
 import cupy
 
-from cupool.sim._dry import _calls
+from cupool.sim._dry import _calls, _doubts
 
 _VERSION = 12500
 _INDEX_BYTES = 4
@@ -76,8 +75,7 @@ _BY_ARGUMENTS: dict[str, Callable[..., int]] = {
 
 
 class Sparse:
-    def __init__(self, on_read: Callable[[], None]) -> None:
-        self._on_read = on_read
+    def __init__(self) -> None:
         self._functions: dict[str, _calls.Function] = {
             "getVersion": lambda *_: _VERSION,
             "get_build_version": lambda: _VERSION,
@@ -104,23 +102,23 @@ class Sparse:
 
     def _read(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
-        self._on_read()
+        _doubts.note("unknown_size")
 
     def _give_size(self, matrix: _Descriptor, *addresses: int) -> None:
-        for address, value in zip(addresses, (matrix.rows, matrix.columns, matrix.entries), strict=True):
+        entries = _doubts.expected_entries(otherwise=0)
+        for address, value in zip(addresses, (matrix.rows, matrix.columns, entries), strict=True):
             _calls.write_to_host(address, value, 8)
         self._read()
 
     def _count_sum(self, handle: int, rows: int, columns: int, *rest: int) -> None:
         _launch(*rest)
-        first_entries, second_entries, result = rest[1], rest[5], rest[-2]
-        _calls.write_to_host(result, min(first_entries + second_entries, rows * columns, 2**31 - 1), _INDEX_BYTES)
+        _calls.write_to_host(rest[-2], min(_doubts.expected_entries(otherwise=0), 2**31 - 1), _INDEX_BYTES)
         self._read()
 
     def _count_nonzeros(self, *arguments: Any) -> int:
         _launch(*arguments)
         self._read()
-        return 0
+        return _doubts.expected_entries(otherwise=0)
 
 
 def _query(name: str, *arguments: Any) -> int:
@@ -128,8 +126,6 @@ def _query(name: str, *arguments: Any) -> int:
     size = _BY_MATRICES[name](*matrices) if name in _BY_MATRICES else _BY_ARGUMENTS[name](*arguments)
     # Each step of a product is called twice: with no buffer, which is a query, and then with one.
     if name.startswith("spGEMM") and arguments[-1]:
-        a, b, product = matrices
-        product.entries = min(_products(a, b), product.rows * product.columns)
         _launch(*arguments)
         return size
     return _calls.expect_scratch("cuSPARSE", size)

@@ -65,7 +65,12 @@ int cp_recorder_start(const cp_recorder_options *options, cp_pool **pools, size_
 int cp_recorder_stop(cp_recorder *recorder, uint64_t *rows);
 /* The request that a pool last refused this thread has failed for good. */
 void cp_record_failure(void);
-uint64_t cp_recorder_failures(cp_recorder *recorder);
+
+typedef struct {
+    uint64_t served, failed;
+} cp_requests;
+
+cp_requests cp_recorder_requests(cp_recorder *recorder);
 
 /* Once Python has shut down, appends a failing exit status to `ledger`. Then, unless `reporter` is 0, writes a line to
  * `gate` and waits for that child process to end. A process calls this at most once. */

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_RULES = 16, MAX_CODES = 1 << 16 };
+enum { MAX_RULES = 64, MAX_CODES = 1 << 16 };
 
 #define PLACEHOLDER(text, rank) {text, text, sizeof text - 1, sizeof text - 1, "", 0, rank}
 

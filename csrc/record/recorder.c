@@ -34,7 +34,7 @@ struct cp_recorder {
     cp_recorder *next;
     cp_row *filling;
     size_t filled, pool_count;
-    uint64_t failures;
+    uint64_t allocations, failures;
     bool stopping, used;
     /* The thread's. */
     cp_row *writing;
@@ -121,6 +121,7 @@ static void append(cp_recorder *recorder, const cp_event *event, bool earlier) {
     /* Written at once, so that the run's summary can list this process even if it is killed later. */
     if (!recorder->used && recorder->options.ledger >= 0) dprintf(recorder->options.ledger, "%d\tused\n", getpid());
     recorder->used = true;
+    recorder->allocations += event->action == CP_ALLOCATED;
     recorder->failures += event->action == CP_FAILED;
     recorder->filled++;
     if (recorder->filled == BUFFER_ROWS / 2) sem_post(&recorder->wake);
@@ -345,9 +346,9 @@ void cp_keep_stacks(bool keep) {
     pthread_mutex_unlock(&lock);
 }
 
-uint64_t cp_recorder_failures(cp_recorder *recorder) {
+cp_requests cp_recorder_requests(cp_recorder *recorder) {
     pthread_mutex_lock(&lock);
-    uint64_t failures = recorder->failures;
+    cp_requests requests = {.served = recorder->allocations, .failed = recorder->failures};
     pthread_mutex_unlock(&lock);
-    return failures;
+    return requests;
 }

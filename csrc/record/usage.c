@@ -32,6 +32,8 @@ struct cp_usage {
     int64_t start_bytes;
     levels total, devices[UINT8_MAX + 1];
     uint64_t peak_number, allocations, failures;
+    uint32_t last_thread; /* that allocated */
+    bool several_threads;
     cp_row first_failure;
     int64_t live_at_first_failure;
     uint32_t stack_count;
@@ -86,11 +88,17 @@ static void change_stack(cp_usage *usage, uint32_t number, int64_t bytes, int64_
     stack->now.blocks += blocks;
 }
 
+static void count_allocation(cp_usage *usage, const cp_row *row) {
+    if (usage->allocations && row->thread != usage->last_thread) usage->several_threads = true;
+    usage->last_thread = row->thread;
+    usage->allocations++;
+}
+
 static void add_row(cp_usage *usage, const cp_row *row) {
     levels *device = &usage->devices[row->device];
     int64_t blocks = change_in_blocks(usage, row);
     int64_t bytes = blocks ? blocks * (int64_t)row->size : 0;
-    if (blocks > 0) usage->allocations++;
+    if (blocks > 0) count_allocation(usage, row);
     if (row->earlier) usage->start_bytes += bytes;
     if (row->action == CP_FAILED) {
         if (!usage->failures) {
@@ -170,6 +178,7 @@ void cp_usage_write(const cp_usage *usage, int descriptor) {
     const levels *total = &usage->total;
     fprintf(ledger, "%d\ttotal\t%" PRId64 "\t%" PRId64 "\t%" PRId64 "\t%" PRIu64 "\n", pid, total->live.peak,
             total->held.peak, total->live.now, usage->allocations);
+    if (usage->several_threads) fprintf(ledger, "%d\tthreads\n", pid);
     if (total->host.peak) fprintf(ledger, "%d\thost\t%" PRId64 "\n", pid, total->host.peak);
     for (int number = 0; number <= UINT8_MAX; number++) {
         const levels *device = &usage->devices[number];

@@ -15,8 +15,11 @@ from pathlib import Path
 from cupool._native import lib, text
 from cupool._util.sites import site_name
 
+# Both are set before the first recording.
 own_packages: list[str] = []
-"""Packages that count as the user's code even where they are installed. Set before the first recording."""
+"""Packages that count as the user's code even where they are installed."""
+launchers: list[str] = []
+"""Scripts that only call the program's `main`, and so do not count as the user's code."""
 
 
 def _folders(package: str) -> Iterator[str]:
@@ -39,7 +42,7 @@ def _rules() -> list[tuple[str, int]]:
         *((part, lib.CP_FRAME_OMITTED) for part in omitted),
         *((part, lib.CP_FRAME_CUPY) for package in ("cupy", "cupyx") for part in _folders(package)),
         *((part, lib.CP_FRAME_USER) for package in own_packages for part in _folders(package)),
-        *((part, lib.CP_FRAME_LIBRARY) for part in libraries),
+        *((part, lib.CP_FRAME_LIBRARY) for part in (*launchers, *libraries)),
     ]
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cupool.trace._model import Trace as Trace
     from cupool.trace._readers._read import read as read
     from cupool.trace._readers._read import read_trace as read_trace
+    from cupool.trace._report._job import Job as Job
     from cupool.trace._report._report import Report as Report
     from cupool.trace._report._summary import MAX_ROWS as MAX_ROWS
     from cupool.trace._report._summary import DeviceUse as DeviceUse
@@ -29,6 +30,7 @@ __all__ = ["Holder", "LiveBlock", "SiteUse", "Snapshot", "record"]
 _LOADED_ON_FIRST_USE = {
     "_model": ("MAX_BUFFERS", "MAX_TOTAL_BYTES", "Lifetimes", "Trace"),
     "_readers._read": ("read", "read_trace"),
+    "_report._job": ("Job",),
     "_report._report": ("Report",),
     "_report._summary": ("MAX_ROWS", "DeviceUse"),
 }

@@ -103,7 +103,11 @@ class Recording:
 
     def failures(self) -> int:
         """How many requests have failed so far."""
-        return sum(lib.cp_recorder_failures(recorder) for recorder in self._recorders)
+        return sum(lib.cp_recorder_requests(recorder).failed for recorder in self._recorders)
+
+    def allocations(self) -> int:
+        """How many have been served so far."""
+        return sum(lib.cp_recorder_requests(recorder).served for recorder in self._recorders)
 
     def stop(self) -> None:
         try:

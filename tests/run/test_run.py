@@ -7,43 +7,15 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 
 import pytest
+from run.command import DRY, RUN
 from support import ON_GPU
 
 from cupool.trace._readers._read import open_log, read
 from cupool.trace._report._summarise import summarise
 
 MiB = 1 << 20
-RUN = [sys.executable, "-m", "cupool", "run"]
-DRY = ["--simulate", "1GiB"]
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(code, *arguments, command=RUN, env=None, **options):
-        (tmp_path / "job.py").write_text(textwrap.dedent(code).lstrip("\n"))
-        return subprocess.run(
-            [*command, *arguments],
-            cwd=tmp_path,
-            env={**os.environ, **(env or {})},
-            capture_output=True,
-            text=True,
-            timeout=120,
-            **options,
-        )
-
-    return run
-
-
-@pytest.fixture
-def dry(run):
-    def dry(code, *options):
-        result = run(code, *DRY, *options, "--json", "job.py")
-        return json.loads(result.stdout.splitlines()[-1]), result
-
-    return dry
 
 
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"], ["."]])
@@ -145,7 +117,7 @@ def test_the_page_shows_the_process_with_the_highest_peak(run, tmp_path):
     ("allocator", "other", "reason"),
     [
         ("cupool.install(slack=0.5).malloc", False, "to spare"),
-        ("cupy.cuda.MemoryPool().malloc", True, "424.00 MiB to spare"),
+        ("cupy.cuda.MemoryPool(cupy.cuda.memory._malloc).malloc", True, "424.00 MiB to spare"),
         ("cupy.cuda.malloc_managed; y = cupy.empty(1 << 30, 'b')", True, "with managed memory it peaks at 1.59 GiB"),
     ],
 )
@@ -186,7 +158,8 @@ def test_the_summary_names_the_lines_at_the_peak(run, tmp_path):
     assert lines[0].startswith("cupool: estimated peak live 200.00 MiB (209,715,200 bytes), estimated peak held 2")
     assert lines[2:4] == ["170.00 MiB 85% 1 block job.py:4 (<module>)", 'large = cupy.empty(170 << 20, "b")']
     assert lines[4].startswith("30.00 MiB 15% 3 blocks job.py:3")
-    assert lines[6].startswith("cupool: verdict for 1.00 GiB: fits")
+    assert lines[6].startswith("cupool: verdict: fits in 1.00 GiB with")
+    assert re.search(r"\(process \d+, vmm backend\)$", lines[0])
     assert "fixed shapes" in lines[7]
     page = (tmp_path / "job.html").read_text("utf-8")
     assert ">job.py:4" in page
@@ -288,21 +261,18 @@ def test_a_dry_run_that_does_not_fit(dry):
 
 
 @pytest.mark.parametrize(
-    ("rest", "lead"),
+    ("rest", "sentence"),
     [
-        ("pass", "fits on the path taken: 1022.00 MiB to spare"),
-        ("cupy.empty(1 << 30)", "does not fit on the path taken: job.py:5 (<module>) asks for 8.00 GiB"),
-        ("raise SystemExit(3)", "has no verdict on the path taken: the program stopped early"),
+        ("pass", r"fits in 1.00 GiB with \S+ MiB to spare, unless later sizes depend on the value read at job.py:2 "),
+        ("cupy.empty(1 << 30)", r"does not fit in 1.00 GiB, unless .* read at job.py:2 .*: job.py:3 .* asks for 8.00"),
+        ("x = cupy.ones(9); x[x > 0]", r"unknown for 1.00 GiB: a size at job.py:3 \(<module>\) depends on computed"),
     ],
 )
-def test_after_a_read_the_summary_leads_with_the_path_taken(run, rest, lead):
-    code = f"import cupy\nx = cupy.arange(100)\nx = x[x > 5]\nprint(float(x.sum()))\n{rest}"
-    lines = run(code, *DRY, "job.py").stderr.splitlines()
-    peak = next(number for number, line in enumerate(lines) if "estimated peak" in line)
-    assert lines[peak - 3].startswith(f"cupool: {lead}")
-    assert lines[peak - 2].startswith("  job.py:3 (<module>) reads")
-    assert "--compute" in lines[peak - 1]
-    assert "unknown: job.py:3 (<module>) reads a computed value back" in lines[-2]
+def test_after_a_read_there_is_still_one_verdict(run, rest, sentence):
+    summary = run(f"import cupy\nprint(float(cupy.arange(100).sum()))\n{rest}", *DRY, "job.py").stderr
+    (verdict,) = [line for line in summary.splitlines() if re.search(r"\bfits?\b|unknown|to spare", line)]
+    assert re.match(f"cupool: verdict: {sentence}", verdict)
+    assert "--compute" in summary
 
 
 def test_after_a_read_only_the_path_taken_is_known_to_fit(dry):
@@ -311,11 +281,13 @@ def test_after_a_read_only_the_path_taken_is_known_to_fit(dry):
     assert found["first_read"].endswith("job.py:2 (<module>)")
 
 
-@pytest.mark.parametrize("setup", ["", "cupy.cuda.set_allocator(cupy.cuda.MemoryPool().malloc)"])
+@pytest.mark.parametrize(
+    "setup", ["", "cupy.cuda.set_allocator(cupy.cuda.MemoryPool(cupy.cuda.memory._malloc).malloc)"]
+)
 @pytest.mark.parametrize(
     ("sizes", "verdict", "reason"),
     [
-        ([1600, 800], "fits", "224.00 MiB to spare, having caught an out-of-memory error"),
+        ([1600, 800], "fits", "caught an out-of-memory error and went on: "),
         ([3200, 1600], "does not fit", "job.py:5 (<module>) asks for 1.56 GiB with 0 B live"),
     ],
 )
@@ -329,7 +301,7 @@ def test_a_program_that_catches_the_error_fits_if_it_goes_on(dry, setup, sizes, 
     """
     found, result = dry(code)
     assert (result.returncode, found["verdict"], found["fits_on_this_path"]) == (0, verdict, verdict == "fits")
-    assert reason in found["reason"]
+    assert reason in " ".join([found["reason"], *found["remarks"]])
 
 
 def test_overflow_lets_a_job_fit_and_the_host_bytes_are_shown(run):
@@ -340,19 +312,19 @@ def test_overflow_lets_a_job_fit_and_the_host_bytes_are_shown(run):
         y = x + 1
         z = cupy.empty(int(size[0]) // 7, "b")
     """
-    options = ["--overflow", "1GiB", "--compact", "never", "--move-budget", "0.5"]
+    options = ["--overflow", "1GiB", "--compact", "never"]
     summary = run(code, *DRY, *options, "job.py").stderr
     host, unit = re.search(r"peak in host memory ([\d.]+) (\w+)", summary).groups()
     assert (1500 - 1024 <= float(host) <= 1024, unit) == (True, "MiB")
-    assert "verdict for 1.00 GiB: fits" in summary
-    assert f"with up to {host} MiB of its arrays in host memory" in summary
+    assert "verdict: fits in 1.00 GiB" in summary
+    assert f"Up to {host} MiB of its arrays are in host memory" in summary
 
 
 def test_memory_from_another_allocator_is_shown_and_can_run_out(run):
     code = "import cupy\ncupy.cuda.set_allocator(None)\nx = cupy.empty(600 << 20, 'b')\ny = x + 1"
     summary = run(code, *DRY, "job.py").stderr
     assert "estimated peak held 600.00 MiB (629,145,600 bytes), all of it through another allocator" in summary
-    assert "verdict for 1.00 GiB: does not fit" in summary
+    assert "verdict: does not fit in 1.00 GiB: job.py:4 (<module>) asks for 600.00 MiB outside the pool" in summary
 
 
 def test_library_calls_finish_and_their_estimated_scratch_is_shown_apart(dry):
@@ -417,7 +389,8 @@ def test_several_devices(dry):
     ("arguments", "message"),
     [
         (["absent.py"], "no file absent.py"),
-        (["python3", "job.py"], "leave out python3"),
+        (["no-such-command"], "no such command on PATH"),
+        (["--savings", "--trace", "/dev/null", "job.py"], "not a regular file"),
         (["--limit", "lots", "job.py"], "such as '512MiB'"),
         (["--simulate", "16", "job.py"], "give a unit"),
         (["--overflow", "1GiB", "--backend", "malloc", "job.py"], "needs the vmm backend"),

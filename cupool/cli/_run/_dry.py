@@ -1,6 +1,6 @@
 """The dry run: starts the simulator, and notes whatever bears on the verdict."""
 
-import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -8,132 +8,176 @@ from types import TracebackType
 from typing import Any
 
 from cupool._alloc import call_sites
-from cupool._alloc.base import Stats, allocators
-from cupool._alloc.pool import MemoryPool
-from cupool._util.errors import CupoolError
+from cupool._cupy import binding
+from cupool._util.imports import import_ahead_of, when_imported
 from cupool._util.text import printable
+from cupool.cli._run import _memory, _refusals, _sentences, _terminal
+from cupool.cli._run._failures import Failures
+from cupool.cli._run._ledger import Note
+from cupool.cli._run._ranks import own_rank
+from cupool.cli._run._refusals import Fate
 from cupool.cli._run._settings import Settings
 
-_OUT_OF_MEMORY = 2  # the status, in the driver and in the runtime
 _WORK = ("cuMemAlloc", "cuMemAllocManaged", "cuLaunchKernel")
+_NUMBA_DRIVER = "numba.cuda.cudadrv.driver"
 
 
 class DryRun:
-    def __init__(self, settings: Settings, note: Callable[..., None]) -> None:
-        self._settings, self._note = settings, note
-        self._started = self._has_read = False
+    def __init__(self, settings: Settings, write: Callable[..., None], allocations: Callable[[], int]) -> None:
+        """`write` puts a note in the ledger, and `allocations` counts those that cupool has served."""
+        self._settings, self._write, self._allocations = settings, write, allocations
+        self._started = False
         self._unserved: tuple[type[BaseException], ...] = ()
         self._seen: set[str] = set()
-        self._work_at_failure: int | None = None
+        self._notes: list[Note] = []
+        self._failures = Failures(self._note, self._work)
         self._show_exception, sys.excepthook = sys.excepthook, self._on_exception
         self._show_thread_exception, threading.excepthook = threading.excepthook, self._on_thread_exception
+        when_imported("cupool.sim", self.start)  # before the program can start it in its own way
+        when_imported("numba", self.start)  # numba.cuda looks for the driver as it is imported
+        when_imported(_NUMBA_DRIVER, lambda: self._failures.watch_cuda_errors(sys.modules[_NUMBA_DRIVER].CudaAPIError))
+        when_imported(
+            "concurrent.futures", lambda: self._failures.watch_futures(sys.modules["concurrent.futures"].Future)
+        )
+        # The simulator starts once `cupy` is imported. It must replace parts of these two, and not while they load.
+        for package in ("cupyx", "cupy_backends"):
+            import_ahead_of(package, first="cupy")
 
     def start(self) -> None:
         if self._started:
             return
         self._started = True
         from cupool import sim
-        from cupool.sim._control import observe_reads
 
         devices, capacity = self._settings.devices, self._settings.simulate or 0
         if self._settings.compute:
             sim.enable(devices, capacity, streams="eager", kernels=True)
         else:
             sim.enable(devices, capacity, data=False, streams="eager")
-            observe_reads(lambda size: self._on_read())
         self._unserved = (sim.NotSimulatedError,)
         _after_creating(sim.NotSimulatedError, self._on_unserved)
 
         cupy = sys.modules.get("cupy")  # the simulator has imported it, if it is installed
         if not cupy:
             return
-        _after_creating(cupy.cuda.memory.OutOfMemoryError, self._on_failure)
+        self._failures.watch_pool_errors(cupy.cuda.memory.OutOfMemoryError)
+        self._failures.watch_cuda_errors(cupy.cuda.runtime.CUDARuntimeError)
+        self._failures.watch_cuda_errors(cupy.cuda.driver.CUDADriverError)
         if not self._settings.compute:
             from cupool.sim import _dry
 
-            _dry.attach(self._on_read)
-
-    def _on_unserved(self, call: str) -> None:
-        # show_config only prints each library's version, or why it has none.
-        if call not in self._seen and not call.startswith("show_config"):
-            self._seen.add(call)
-            self._note("unserved", call, call_sites.current())
-
-    def _on_read(self) -> None:
-        if self._has_read:
-            return
-        self._has_read = True
-        site = call_sites.current()
-        self._note("read", site)
-        # Said at once, since a loop that waits for a value may now never end.
-        print(f"cupool: {printable(site)} reads from the GPU; in a dry run, reads give zeros", file=sys.stderr)
-
-    def _on_failure(self, size: int = 0, *details: object, **named: object) -> None:
-        """A request has failed, in cupool or in one of CuPy's own pools."""
-        from cupool import sim
-
-        if not sim.active_contexts():
-            return  # it is another process's error, which is being unpickled
-        device = sys.modules["cupy"].cuda.runtime.getDevice()
-        in_use = sim.held_bytes(device) - sum(each.held_bytes - each.live_bytes for each in _pool_stats(device))
-        self._work_at_failure = self._work()
-        self._note("refused", size, in_use, call_sites.current())
-
-    def _work(self) -> int:
-        """A count that rises whenever the program allocates or launches a kernel."""
-        from cupool import sim
-
-        calls = sim.calls()
-        stats = [each for device in range(self._settings.devices) for each in _pool_stats(device)]
-        return sum(calls[name] for name in _WORK) + sum(each.hits + each.misses for each in stats)
+            _dry.attach(self._on_doubt, self._on_gpu_only)
 
     def ended_early(self, cause: str) -> None:
         self._note("early", cause)
 
+    def has_failed(self) -> bool:
+        """Whether the verdict is known, whatever the exit status will be."""
+        is_early = any(note.kind == "early" for note in self._notes)
+        return is_early or any(refusal.is_handled is False for refusal in _refusals.find(self._notes))
+
     def finish(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is not None:  # the program may have replaced the hook
+            self._note_uncaught(error, type(error).__name__)
+        if not self._started:
+            return
         from cupool import sim
 
         if not sim.enabled():
             return
-        if self._work_at_failure is not None and self._work() != self._work_at_failure:
-            self._note("recovered")
-        # These peaks include what the program allocated past cupool.
-        devices = range(self._settings.devices)
+        self._failures.finish()
+        # The first peaks include what the program allocated past cupool.
+        devices, pools = range(self._settings.devices), list(_memory.pools())
         self._note("simulated", *(sim.peak_bytes(device) for device in devices))
-        self._note("pools", *(sum(each.peak_held_bytes for each in _pool_stats(device)) for device in devices))
+        self._note("pools", *(sum(it.peak_held_bytes for on, _, it in pools if on == device) for device in devices))
         if self._settings.compute:
             for violation in sim.violations():
                 self._note("violation", violation)
+        if own_rank() and not self._is_first():
+            self._say_verdict()
+
+    def _note(self, kind: str, *details: object) -> None:
+        self._write(kind, *details)
+        self._notes.append(Note(os.getpid(), kind, 0, [printable(str(detail)) for detail in details]))
+        # The other processes may now wait for this one for ever, and then no summary would come.
+        if own_rank() or not self._is_first():
+            if kind == "refused":
+                self._say_refusal()
+            elif kind == "fate" and details[1] == Fate.UNCAUGHT.value:
+                self._say_verdict()
+
+    def _is_first(self) -> bool:
+        return os.getpid() == self._settings.pid
+
+    def _is_new(self, topic: str) -> bool:
+        is_new = topic not in self._seen
+        self._seen.add(topic)
+        return is_new
+
+    def _name(self) -> str:
+        rank = own_rank()
+        return f"rank {rank.number}" if rank else f"process {os.getpid()}"
+
+    def _say(self, line: str) -> None:
+        _terminal.say([line], self._settings.folder)
+
+    def _say_refusal(self) -> None:
+        note = self._notes[-1]
+        # One of CuPy's own pools is refused by the driver whenever it has to trim itself.
+        may_be_retried = binding.loaded() and binding.is_cupys_pool(
+            getattr(binding.module().cuda.get_allocator(), "__self__", None)
+        )
+        if note.kind == "refused" and not (may_be_retried and note.details[3] == "1") and self._is_new("refusal"):
+            self._say(f"cupool: {self._name()} has run out of memory: {_refusals.find([note])[0].what}")
+
+    def _say_verdict(self) -> None:
+        fatal = [refusal for refusal in _refusals.find(self._notes) if refusal.is_handled is False]
+        if fatal and self._is_new("verdict"):
+            sentence = _sentences.does_not_fit(self._settings.simulate or 0, fatal[-1].what, fatal[-1].doubt)
+            self._say(f"cupool: verdict for {self._name()}: {sentence}")
+
+    def _on_unserved(self, call: str) -> None:
+        # show_config only prints each library's version, or why it has none.
+        if not call.startswith("show_config") and self._is_new(call):
+            self._note("unserved", call, call_sites.current())
+
+    def _on_gpu_only(self) -> None:
+        if self._is_new("gpu_only"):
+            self._note("gpu_only")
+
+    def _on_doubt(self, kind: str) -> None:
+        if not self._is_new(kind):
+            return
+        site = call_sites.current()
+        self._note(kind, site)
+        if kind == "read":
+            # Said at once, since a loop that waits for a value may now never end.
+            self._say(f"cupool: {printable(site)} reads from the GPU; in a dry run, reads give zeros")
+
+    def _work(self) -> int:
+        from cupool import sim
+
+        calls = sim.calls()
+        return sum(calls[name] for name in _WORK) + self._allocations()
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        self._note_uncaught(error, kind.__name__)
         if isinstance(error, self._unserved):
-            print(f"cupool: the dry run stops here: {error}", file=sys.stderr)
+            self._say(f"cupool: the dry run stops here: {error}")
         else:
             self._show_exception(kind, error, trace)
-            if self._has_read and isinstance(error, Exception):
-                print("cupool: the zeros that the dry run read may be the cause of this error", file=sys.stderr)
+            if self._seen & {"read", "unknown_size"} and not isinstance(error, MemoryError | KeyboardInterrupt):
+                self._say("cupool: the zeros that the dry run read may be the cause of this error")
+        self._note_uncaught(error, kind.__name__)
 
     def _on_thread_exception(self, failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_type is not SystemExit:
-            self._note_uncaught(failure.exc_value, f"{failure.exc_type.__name__} in a thread")
         self._show_thread_exception(failure)
+        if failure.exc_value is not None and failure.exc_type is not SystemExit:
+            self._note_uncaught(failure.exc_value, f"{failure.exc_type.__name__} in a thread")
 
-    def _note_uncaught(self, error: BaseException | None, cause: str) -> None:
+    def _note_uncaught(self, error: BaseException, cause: str) -> None:
         self.ended_early(cause)
-        kind = type(error).__name__
-        is_from_cuda = kind.startswith("CUDA") and getattr(error, "status", None) == _OUT_OF_MEMORY
-        if kind == "OutOfMemoryError" or is_from_cuda:
-            self._note("exhausted")
-
-
-def _pool_stats(device: int) -> list[Stats]:
-    found = []
-    for pool in allocators():
-        if isinstance(pool, MemoryPool) and device in pool._handles():
-            with contextlib.suppress(CupoolError):  # the program may have reset the device
-                found.append(pool.device(device).stats())
-    return found
+        self._failures.uncaught(error)
 
 
 def _after_creating(error_type: Any, action: Callable[..., None]) -> None:
@@ -142,6 +186,6 @@ def _after_creating(error_type: Any, action: Callable[..., None]) -> None:
 
     def create_and_note(error: BaseException, *arguments: object, **named: object) -> None:
         create(error, *arguments, **named)
-        action(*arguments, **named)
+        action(*arguments)
 
     error_type.__init__ = create_and_note

@@ -3,73 +3,142 @@
 import contextlib
 import dataclasses
 import json
-import linecache
-import shutil
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cupool._util.errors import CupoolError
-from cupool._util.sites import site_lines, split_site
-from cupool._util.sizes import exact_bytes, format_bytes
 from cupool._util.text import printable
-from cupool.cli._run import _outputs, _verdict
-from cupool.cli._run._outcome import Callers, Outcome, Usage, work_out
+from cupool.cli._run import _launch, _outputs, _refusals, _savings_text, _summary, _terminal, _verdict
+from cupool.cli._run._outcome import Outcome, Usage, work_out
 from cupool.cli._run._settings import Settings
-from cupool.cli._run._verdict import Estimate
 from cupool.trace import MAX_ROWS
 
-_CHILDREN_SHOWN = 8
+if TYPE_CHECKING:
+    from cupool.cli._run._savings import Savings
 
 
-def _report(settings: Settings) -> None:
-    outcome = work_out(settings)
-    estimate = None if settings.simulate is None else _verdict.estimate(outcome, settings.simulate)
-    processes = [outcome.main, *outcome.children]
-    # Of equals, the first process; but a killed child, whose peak is unknown, before one that allocated nothing.
-    largest = max(processes, key=lambda usage: (usage.peak_live_bytes, not usage.finished))
-    trace = largest.trace
-    if settings.scratch:
-        for usage in processes:
-            usage.trace = None
-    if settings.as_json:
-        print(json.dumps(_as_json(outcome, estimate, settings)), flush=True)
-    else:
-        _say("\n".join(_lines(outcome, estimate, settings)), settings)
-    if not settings.html:
-        return
-    notes = [_estimate_note(settings), f"The {_verdict_line(estimate)}"] if estimate else []
-    if estimate and estimate.first_read:
-        notes.insert(1, f"The program {_path_line(estimate)}")
-    if outcome.children:
-        which = "the first process" if largest is outcome.main else f"child process {largest.pid}"
-        notes.append(f"This page shows {which}, which had the highest peak of {len(processes)} processes.")
-    try:
-        page = _write_page(trace, Path(settings.html), settings, notes)
-    except (CupoolError, OSError) as error:
-        _say(f"cupool: no page was written: {error}", settings)
-    else:
-        _say(f"cupool: wrote {printable(str(page))}", settings)
+def report(settings: Settings) -> None:
+    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+        _Report(settings).deliver()
 
 
-def _shortened(text: str, settings: Settings) -> str:
-    return text.replace(f" {printable(settings.folder)}/", " ")
+class _Report:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._outcome = work_out(settings)
+        self._estimate = None if settings.simulate is None else _verdict.estimate(self._outcome, settings.simulate)
+        self._savings: Savings | None = None
+        self._savings_text: list[str] = []
+        if settings.trace and not settings.scratch:
+            _name_traces(self._outcome, Path(settings.trace), settings)
+
+    def deliver(self) -> None:
+        settings = self._settings
+        if not settings.as_json:
+            self._say(self._lines())
+        if settings.savings:
+            self._replay()
+        if settings.as_json:
+            # One write, since other ranks may share the stream.
+            sys.stdout.write(f"{json.dumps(self._as_json())}\n")
+            sys.stdout.flush()
+        elif self._savings_text:
+            self._say(_paragraph(self._savings_text))
+        if settings.html:
+            try:
+                page = self._write_page(Path(settings.html))
+            except (CupoolError, OSError) as error:
+                self._say([f"cupool: no page was written: {error}"])
+            else:
+                self._say([f"cupool: wrote {printable(str(page))}"])
+
+    def _say(self, lines: list[str]) -> None:
+        _terminal.say(lines, self._settings.folder)
+
+    def _shown(self) -> Outcome:
+        """Without the traces that are about to be deleted."""
+        if not self._settings.scratch:
+            return self._outcome
+        main, *children = (dataclasses.replace(usage, trace=None) for usage in self._outcome.processes)
+        return dataclasses.replace(self._outcome, main=main, children=children)
+
+    def _lines(self) -> list[str]:
+        lines = _summary.lines(self._shown(), self._settings)
+        if estimate := self._estimate:
+            lines += _paragraph([f"verdict: {estimate.sentence}", *estimate.remarks, _estimate_note(self._settings)])
+        if not self._settings.savings:
+            lines += _paragraph(_savings_text.on_mpi(self._outcome))
+        return lines
+
+    def _replay(self) -> None:
+        from cupool.cli._run import _savings
+
+        outcome = self._outcome
+        try:
+            self._savings = _savings.work_out(outcome)
+        except (CupoolError, OSError) as error:
+            self._say([f"cupool: there are no savings to show: {error}"])
+            return
+        has_run_out = any(usage.first_failure for usage in outcome.processes) or bool(_refusals.find(outcome.notes))
+        self._savings_text = _savings_text.sentences(self._savings, outcome, has_run_out)
+
+    def _as_json(self) -> dict[str, object]:
+        main, *children = (dataclasses.asdict(usage) for usage in self._shown().processes)
+        for usage in (main, *children):
+            del usage["sites_at_peak"][MAX_ROWS:]
+        result = main | {"children": children, "simulated": self._estimate is not None}
+        if self._estimate:
+            result |= dataclasses.asdict(self._estimate) | {"note": _estimate_note(self._settings)}
+        if self._settings.savings:
+            savings = self._savings
+            result["needs_bytes"] = savings and {"cupy": savings.cupy, "cupool": savings.cupool}
+            result["needs_bytes_with_vmm"] = savings and savings.with_vmm
+            result["savings"] = self._savings_text
+        return result
+
+    def _write_page(self, page: Path) -> Path:
+        from cupool._util import files
+        from cupool.trace import Job, Report
+
+        settings, outcome, savings = self._settings, self._outcome, self._savings
+        # Of equals, the first process; but a killed child, whose peak is unknown, before one that allocated nothing.
+        shown = max(outcome.processes, key=lambda usage: (usage.peak_live_bytes, not usage.finished))
+        if not shown.trace or not Path(shown.trace).is_file():
+            raise CupoolError("the trace cannot be read back")
+        notes = [_terminal.shortened(note, settings.folder) for note in self._page_notes(shown)]
+        job = Job(
+            is_dry_run=self._estimate is not None,
+            capacity_bytes=self._capacity_to_draw(shown),
+            peak_held_bytes=shown.peak_held_bytes + shown.other_bytes if self._estimate and shown.finished else None,
+            needs=(_savings_text.size(savings.cupy), _savings_text.size(savings.cupool)) if savings else None,
+        )
+        content = Report(shown.trace, folder=settings.folder, page=True).page(settings.title, notes, job)
+        with _outputs.unless_written_since(page, settings.html_version, settings.pid) as own:
+            files.write_whole(own, content)
+        return own
+
+    def _page_notes(self, shown: Usage) -> list[str]:
+        notes = []
+        if estimate := self._estimate:
+            notes += [estimate.sentence[0].upper() + estimate.sentence[1:], *estimate.remarks]
+            notes.append(_estimate_note(self._settings))
+        notes += self._savings_text
+        count = len(self._outcome.children) + self._outcome.has_main
+        if count > 1:
+            which = "the first process" if shown is self._outcome.main else shown.name
+            notes.append(f"This page shows {which}, which had the highest peak of {count} processes.")
+        return notes
+
+    def _capacity_to_draw(self, shown: Usage) -> int | None:
+        """The page adds the devices up. Unless it was asked for, a line far above the peak would flatten the plot."""
+        capacity = (self._settings.simulate or shown.device_bytes or 0) * max(len(shown.devices), 1)
+        is_near = self._estimate is not None and capacity <= 4 * shown.peak_held_bytes
+        return capacity if capacity and (self._settings.savings or is_near) else None
 
 
-def _say(text: str, settings: Settings) -> None:
-    print(_shortened(text, settings), file=sys.stderr)
-
-
-def _write_page(trace: str | None, page: Path, settings: Settings, notes: list[str]) -> Path:
-    from cupool._util import files
-    from cupool.trace import Report
-
-    if not trace or not Path(trace).is_file():
-        raise CupoolError("the trace cannot be read back")
-    report = Report(trace, folder=settings.folder, page=True)
-    content = report.page(settings.title, [_shortened(note, settings) for note in notes])
-    with _outputs.unless_written_since(page, settings.html_version, settings.pid) as own:
-        files.write_whole(own, content)
-    return own
+def _paragraph(sentences: list[str]) -> list[str]:
+    return [f"{'  ' if number else 'cupool: '}{sentence}" for number, sentence in enumerate(sentences)]
 
 
 def _estimate_note(settings: Settings) -> str:
@@ -80,90 +149,30 @@ def _estimate_note(settings: Settings) -> str:
     )
 
 
-def _as_json(outcome: Outcome, estimate: Estimate | None, settings: Settings) -> dict[str, object]:
-    for usage in (outcome.main, *outcome.children):
-        del usage.sites_at_peak[MAX_ROWS:]
-    result = dataclasses.asdict(outcome.main)
-    result["children"] = [dataclasses.asdict(child) for child in outcome.children]
-    result["simulated"] = estimate is not None
-    if estimate:
-        result |= dataclasses.asdict(estimate) | {"note": _estimate_note(settings)}
-    return result
+def _name_traces(outcome: Outcome, wanted: Path, settings: Settings) -> None:
+    """Each process but the first has written job.PID.csv. Now it is known which is the job itself, or a whole rank."""
+    if settings.is_command and not (outcome.has_main and _rename_trace(outcome.main, wanted, force=True)):
+        wanted.unlink(missing_ok=True)  # it was only reserved
+    ranks = [usage.rank for usage in outcome.processes]
+    for usage in outcome.children:
+        if usage.rank is not None and ranks.count(usage.rank) == 1:
+            _rename_trace(usage, _outputs.labelled(wanted, f"rank{usage.rank}"), settings.force)
 
 
-def _lines(outcome: Outcome, estimate: Estimate | None, settings: Settings) -> list[str]:
-    lines = []
-    if estimate and estimate.first_read:
-        lines += [
-            f"cupool: {_path_line(estimate)}",
-            f"  {printable(estimate.first_read)} reads a computed value, so a GPU may take another path.",
-            "  --compute runs the kernels on the CPU and follows the true path; it may need a smaller input.",
-        ]
-    peak = "estimated peak" if estimate else "peak"
-    label = "cupool: first process:" if outcome.children else "cupool:"
-    lines += _usage_lines(label, peak, outcome.main, outcome.callers[outcome.main.pid], rows=10)
-    children = sorted(outcome.children, key=lambda child: -child.peak_live_bytes)
-    for child in children[:_CHILDREN_SHOWN]:
-        lines += _usage_lines(f"cupool: child process {child.pid}:", peak, child, outcome.callers[child.pid], rows=3)
-    if len(children) > _CHILDREN_SHOWN:
-        lines.append(f"cupool: and {len(children) - _CHILDREN_SHOWN} more with less; --json lists all")
-    if estimate:
-        lines += [f"cupool: {_verdict_line(estimate)}", f"  {_estimate_note(settings)}"]
-    return lines
-
-
-def _verdict_line(estimate: Estimate) -> str:
-    return f"verdict for {format_bytes(estimate.capacity_bytes)}: {estimate.verdict}: {printable(estimate.reason)}"
-
-
-def _path_line(estimate: Estimate) -> str:
-    answer = {True: "fits", False: "does not fit", None: "has no verdict"}[estimate.fits_on_this_path]
-    return f"{answer} on the path taken: {printable(estimate.reason_on_this_path)}"
-
-
-def _peak_lines(label: str, peak: str, usage: Usage) -> list[str]:
-    if not usage.finished:
-        return [f"{label} killed or still running, so its figures are missing"]
-    figures = f"{peak} live {exact_bytes(usage.peak_live_bytes)}, {peak} held {exact_bytes(usage.peak_held_bytes)}"
-    if usage.peak_host_bytes:
-        figures += f", peak in host memory {exact_bytes(usage.peak_host_bytes)}"
-    if not usage.other_bytes:
-        return [f"{label} {figures}"]
-    total = f"{label} {peak} held {exact_bytes(usage.peak_held_bytes + usage.other_bytes)}"
-    if not usage.allocations:
-        return [f"{total}, all of it through another allocator"]
-    return [f"{total}, with other allocators", f"  Through cupool: {figures}"]
-
-
-def _usage_lines(label: str, peak: str, usage: Usage, callers: Callers, rows: int) -> list[str]:
-    lines = _peak_lines(label, peak, usage)
-    if usage.estimated_scratch_bytes:
-        scratch = format_bytes(usage.estimated_scratch_bytes)
-        lines.append(f"  {scratch} of the peak is estimated scratch, whose true size only a GPU knows.")
-    if len(usage.devices) > 1:
-        lines += [
-            f"  gpu{it.device}: live {format_bytes(it.peak_live_bytes)}, held {format_bytes(it.peak_held_bytes or 0)}"
-            for it in usage.devices
-        ]
-    if usage.sites_at_peak:
-        lines.append("  The lines that held most at the peak:")
-        lines += site_lines(usage.sites_at_peak, usage.peak_live_bytes, rows, _source, callers=callers)
-    if usage.other_allocator and not usage.other_bytes:
-        lines.append("  The program set an allocator of its own. What that allocated past cupool is not counted here.")
-    if usage.trace:
-        lines.append(f"  Trace: {printable(usage.trace)}")
-    return lines
-
-
-def _source(site: str) -> str:
-    filename, line, _ = split_site(site)
-    return linecache.getline(filename, line).strip() if Path(filename).is_file() else ""
+def _rename_trace(usage: Usage, path: Path, force: bool) -> bool:
+    if not usage.trace or (path.exists() and not force):
+        return False
+    try:
+        Path(usage.trace).replace(path)
+    except OSError:
+        return False
+    usage.trace = str(path)
+    return True
 
 
 if __name__ == "__main__":
     _settings = Settings(**json.loads(sys.argv[1]))
-    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
         if sys.stdin.buffer.readline():  # if not, the program crashed as Python shut down, and took the ledger with it
-            _report(_settings)
-    if _settings.scratch:
-        shutil.rmtree(_settings.scratch, ignore_errors=True)
+            report(_settings)
+    _launch.remove_scratch(_settings)

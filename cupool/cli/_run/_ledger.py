@@ -6,11 +6,23 @@ A line is a process id, a kind and its fields, with tabs between. csrc/record wr
 
 import contextlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from cupool._util.text import printable
 
 _NAME = "cupool-run"
+
+
+@dataclass
+class Note:
+    """Something that a dry run saw; `_dry.py` writes them."""
+
+    pid: int
+    kind: str
+    failures: int
+    """How many of the process's requests cupool had refused by then."""
+    details: list[str]
 
 
 def create() -> str:

@@ -8,14 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-# The variables in which launchers give a process its rank, and the number of ranks.
-_LAUNCHERS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+from cupool.cli._run._ranks import own_rank
 
 
 def for_this_rank(path: Path) -> Path:
@@ -23,17 +16,15 @@ def for_this_rank(path: Path) -> Path:
 
     Ranks may start at any time, and on machines that do not see each other's locks, so they never share a name.
     """
-    for rank_variable, count_variable in _LAUNCHERS:
-        rank, count = os.environ.get(rank_variable, ""), os.environ.get(count_variable, "")
-        if rank.isdecimal() and count.isdecimal() and int(count) > 1:
-            has_rank = int(rank) in map(int, re.findall(r"\d+", str(path)))
-            return path if has_rank or _is_special(path) else _labelled(path, f"rank{rank}")
-    return path
+    rank = own_rank()
+    if not rank or is_special(path) or rank.number in map(int, re.findall(r"\d+", str(path))):
+        return path
+    return labelled(path, f"rank{rank.number}")
 
 
 def lock(path: Path) -> int | None:
     """Creates the file if need be, and returns a descriptor that marks it as in use. None if another run has it."""
-    if _is_special(path):
+    if is_special(path):
         return -1
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
@@ -49,12 +40,12 @@ def lock(path: Path) -> int | None:
 
 def create_numbered(path: Path, pid: int) -> Path:
     """Creates job.PID.csv beside job.csv, or job.PID-2.csv if that exists, and so on."""
-    numbered = _labelled(path, str(pid))
+    numbered = labelled(path, str(pid))
     for attempt in itertools.count(2):
         with contextlib.suppress(FileExistsError):
             numbered.touch(exist_ok=False)
             break
-        numbered = _labelled(path, f"{pid}-{attempt}")
+        numbered = labelled(path, f"{pid}-{attempt}")
     return numbered
 
 
@@ -77,12 +68,12 @@ def unless_written_since(path: Path, earlier_version: str, pid: int) -> Iterator
         yield path if version(path) in ("", earlier_version) else create_numbered(path, pid)
 
 
-def _is_special(path: Path) -> bool:
+def is_special(path: Path) -> bool:
     """A pipe or a device, which is written to as it is."""
     return path.exists() and not path.is_file()
 
 
-def _labelled(path: Path, label: str) -> Path:
+def labelled(path: Path, label: str) -> Path:
     """job.csv.gz becomes job.LABEL.csv.gz."""
     suffixes = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
     return path.with_name(f"{path.name.removesuffix(suffixes)}.{label}{suffixes}")

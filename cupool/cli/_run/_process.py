@@ -8,24 +8,29 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn
 
-import cupool
 from cupool._alloc import call_sites
 from cupool._alloc.base import allocators
+from cupool._alloc.cupy_settings import is_on_cupool
+from cupool._alloc.pool import MemoryPool
 from cupool._cupy import binding
 from cupool._native import lib
 from cupool._util.imports import when_imported
 from cupool._util.text import printable
-from cupool.cli._run import _ledger, _outputs
+from cupool.cli._run import _ledger, _memory, _outputs, _program
 from cupool.cli._run._dry import DryRun
 from cupool.cli._run._launch import Reporter
+from cupool.cli._run._ranks import own_rank
 from cupool.cli._run._settings import Settings
+from cupool.integrations._automatic import AutomaticInstall
 from cupool.trace import Recording
 
 _MODULES = {"cupy": "cupy", "torch": "torch", "numba": "numba.cuda", "rmm": "rmm"}
+_REPLAYED_OPTIONS = ("cache_limit", "slack", "compact")
 
 
+@functools.cache  # cupool.pth and sitecustomize may both lead here
 def start() -> None:
     if settings := Settings.inherited():
         Process(settings)
@@ -36,30 +41,25 @@ class Process:
         self._settings = settings
         self._recording: Recording | None = None
         self._trace: str | None = None
-        self._libraries: list[str] = []
-        self._dry: DryRun | None = None
         self._ended = False
-        self._options: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
-        """What the program last gave `install`, which a library that it imports later must not undo."""
         if self._is_first():
             settings.ledger = _ledger.create()
-            settings.export()
             if settings.trace_lock >= 0:
                 with contextlib.suppress(OSError):  # a program that calls exec comes here again, without it
                     os.set_inheritable(settings.trace_lock, False)
         self._ledger = _ledger.join(settings.ledger)
-        cupool.install = self._with_settings(cupool.install)
-        if settings.module:
-            call_sites.own_packages.append(settings.module.partition(".")[0])
+        self._write_rank()
+        call_sites.own_packages += settings.own_packages
+        _program.find_own_code()
+        settings.own_packages = call_sites.own_packages
+        settings.export()
 
         # The first to register is the last to run, after the program's own handlers.
         atexit.register(self._end)
         os._exit = functools.partial(self._exit, os._exit)  # type: ignore[assignment]
         os.register_at_fork(after_in_child=self._after_fork)
-        if settings.simulate is not None:
-            self._dry = DryRun(settings, self._note)
-            when_imported("cupool.sim", self._dry.start)  # before the program can start it in its own way
-            when_imported("numba", self._dry.start)  # numba.cuda looks for the driver as it is imported
+        self._dry = None if settings.simulate is None else DryRun(settings, self._note, self._allocations)
+        self._installer = AutomaticInstall(settings.pool, self._dry.start if self._dry else lambda: None)
         for library in settings.libraries:
             when_imported(_MODULES[library], functools.partial(self._install, library))
 
@@ -69,33 +69,35 @@ class Process:
     def _note(self, kind: str, *fields: object) -> None:
         _ledger.write(self._ledger, kind, self._recording.failures() if self._recording else 0, *fields)
 
-    def _with_settings(self, install: Callable[..., Any]) -> Callable[..., Any]:
-        """`install` with the run's options as its defaults. The program may call it too, even before importing CuPy."""
-
-        @functools.wraps(install)
-        def install_with_settings(*values: Any, **named: Any) -> Any:
-            if self._dry:
-                self._dry.start()
-            pool = install(*values, **dict(list(self._settings.pool.items())[len(values) :]) | named)
-            self._options = values, named
-            return pool
-
-        return install_with_settings
+    def _allocations(self) -> int:
+        return self._recording.allocations() if self._recording else 0
 
     def _install(self, library: str) -> None:
-        if library in self._libraries:
-            return
-        self._libraries.append(library)
-        values, named = self._options
-        named = {**named, "libraries": list(self._libraries)}
-        try:
-            cupool.install(*values, **named)
-        except cupool.CupoolError as error:
-            # The program may do without a GPU, as it would under plain Python.
-            print(f"cupool: warning: {library} is not on cupool: {error}", file=sys.stderr)
-            self._libraries.remove(library)
+        if library not in self._installer.libraries:
+            self._installer.add(library)
         if self._recording is None:
             self._record()
+
+    def _write_rank(self) -> None:
+        if rank := own_rank():
+            _ledger.write(self._ledger, "rank", *rank)
+
+    def _write_pool(self) -> None:
+        """At the start too, since a process that is terminated does not come to its end."""
+        pool, options = self._installer.pool, self._installer.options
+        if pool is None:
+            return
+        asked_for = {options.get("backend") or "auto", os.environ.get("CUPOOL_BACKEND", "").strip().lower() or "auto"}
+        used = sorted(_memory.pools(), key=lambda each: each[2].peak_live_bytes)
+        backend = used[-1][1] if used else pool._options.backend
+        _ledger.write(self._ledger, "backend", backend)
+        replayed = {name: options[name] for name in _REPLAYED_OPTIONS if name in options}
+        is_for_mpi = asked_for == {"auto"} and backend == pool._options.backend == "malloc"
+        _ledger.write(
+            self._ledger, "options", json.dumps({"options": replayed, "is_for_mpi": is_for_mpi}, default=float)
+        )
+        if used:
+            _ledger.write(self._ledger, "capacity", min(_memory.device_bytes(device) for device, _, _ in used))
 
     def _record(self) -> None:
         try:
@@ -106,10 +108,13 @@ class Process:
             self._trace = None
             self._recording = Recording(None, usage=self._ledger, guard=True)
         _ledger.write(self._ledger, "start", json.dumps(self._trace))
+        self._write_pool()
 
     def _open_trace(self) -> BinaryIO | None:
         self._trace = self._settings.trace
-        if not self._trace:
+        is_unreachable = self._settings.scratch and self._ledger < 0  # as from another machine
+        if not self._trace or is_unreachable or (not self._is_first() and _outputs.is_special(Path(self._trace))):
+            self._trace = None
             return None
         if not self._is_first():
             self._trace = str(_outputs.create_numbered(Path(self._trace), os.getpid()))
@@ -118,9 +123,10 @@ class Process:
     def _after_fork(self) -> None:
         """A child can use the GPU only if CUDA had not started, and needs no recording otherwise."""
         recording, self._recording, self._trace = self._recording, None, None
+        self._write_rank()
         if recording:
             recording.stop()
-            if not any(isinstance(pool, cupool.MemoryPool) and pool._handles() for pool in allocators()):
+            if not any(isinstance(pool, MemoryPool) and pool._handles() for pool in allocators()):
                 self._record()
 
     def _exit(self, leave: Callable[[int], NoReturn], status: int) -> None:
@@ -138,14 +144,19 @@ class Process:
         self._ended = True
         if self._is_first() and self._recording is None:
             self._record()  # the files that were asked for exist even if the program never used the GPU
+        if self._dry:
+            self._dry.finish()
+        elif error := getattr(sys, "last_type", None):
+            self._note("early", error.__name__)
         if self._recording:
+            if self._recording.allocations():
+                self._write_pool()
             self._recording.stop()
             if self._trace and not self._recording.rows and not self._is_first():
                 Path(self._trace).unlink(missing_ok=True)
-            if "cupy" in self._libraries and _has_other_allocator():
+                _ledger.write(self._ledger, "no_trace")
+            if "cupy" in self._installer.libraries and not is_on_cupool(binding.module().cuda.get_allocator()):
                 _ledger.write(self._ledger, "other")
-            if self._dry and self._libraries:
-                self._dry.finish()
         self._report(abrupt)
 
     def _report(self, abrupt: bool) -> None:
@@ -155,16 +166,11 @@ class Process:
                 reporter = Reporter(self._settings)
             except OSError as error:
                 print(f"cupool: cannot print the summary: {error.strerror}", file=sys.stderr)
-        interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
-        if self._dry and not abrupt and not interrupted:
-            # A verdict needs the exit status, which is known only after Python has shut down.
+        # A verdict needs the exit status, which is known only after Python has shut down. But a rank that has failed
+        # may never get that far, since MPI waits there for the others.
+        if self._dry and not abrupt and not self._dry.has_failed():
             pid, gate = (reporter.pid, reporter.gate) if reporter else (0, -1)
             if lib.cp_report_exit(self._ledger, pid, gate) == 0:
                 return
         if reporter:
             reporter.run()
-
-
-def _has_other_allocator() -> bool:
-    allocator = binding.module().cuda.get_allocator()
-    return not any(isinstance(pool, cupool.MemoryPool) and pool.malloc == allocator for pool in allocators())

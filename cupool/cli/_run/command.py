@@ -1,18 +1,17 @@
 """`cupool run`"""
 
 import os
-import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
-from cupool._alloc.options import BACKENDS, COMPACT_MODES, DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, device_options
+from cupool._alloc.options import BACKENDS, COMPACT_MODES, DEFAULT_SLACK, device_options
 from cupool._util.sizes import parse_bytes
 from cupool._util.text import printable
 from cupool.cli import _output
-from cupool.cli._run import _outputs
+from cupool.cli._run import _outputs, _target
 from cupool.cli._run._launch import launch
 from cupool.cli._run._settings import Settings
 
@@ -21,14 +20,13 @@ _LIBRARIES = ("cupy", "torch", "numba", "rmm")
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("-m", "as_module", is_flag=True, help="PROGRAM is a module, as with python -m.")
-@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where the pool gets its memory.")
+@click.option("--savings", is_flag=True, help="Say how large a GPU the job needs with CuPy's pool, and with cupool.")
+@click.option("--backend", type=click.Choice(BACKENDS), help="Where the pool gets its memory.")
 @click.option("--limit", metavar="SIZE", help="The most memory held per device, such as 8GiB or 80%.")
 @click.option("--cache-limit", metavar="SIZE", help="The most idle memory kept per device.")
-@click.option("--slack", type=float, default=DEFAULT_SLACK, help="How far bytes held may pass the live peak.")
-@click.option(
-    "--move-budget", type=float, default=DEFAULT_MOVE_BUDGET, help="The share of time for moving idle memory."
-)
-@click.option("--compact", type=click.Choice(COMPACT_MODES), default="auto", help="When live arrays may be moved.")
+@click.option("--slack", type=float, help="How far bytes held may pass the live peak.")
+@click.option("--move-budget", type=float, help="The share of time for moving idle memory.")
+@click.option("--compact", type=click.Choice(COMPACT_MODES), help="When live arrays may be moved.")
 @click.option("--overflow", metavar="SIZE", help="How much host memory may hold arrays when the device is full.")
 @click.option("--libraries", default="cupy", metavar="LIST", help="Which of cupy,torch,numba,rmm allocate from cupool.")
 @click.option("--simulate", metavar="SIZE", help="A dry run with no GPU, on a simulated device of this size.")
@@ -42,13 +40,7 @@ _LIBRARIES = ("cupy", "torch", "numba", "rmm")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(
     as_module: bool,
-    backend: str,
-    limit: str | None,
-    cache_limit: str | None,
-    slack: float,
-    move_budget: float,
-    compact: str,
-    overflow: str | None,
+    savings: bool,
     libraries: str,
     simulate: str | None,
     compute: bool,
@@ -59,15 +51,16 @@ def command(
     force: bool,
     program: str,
     args: tuple[str, ...],
+    **pool_options: Any,
 ) -> None:
-    """Run a Python program on cupool, and show which of its lines held the memory.
+    """Run a program on cupool, and show which of its lines held the memory.
 
+    PROGRAM is a Python file or any command, such as a console script, a shell script or mpirun.
     Options go before PROGRAM. Everything after it belongs to the program.
     """
-    pool: dict[str, Any] = {"backend": backend, "limit": limit, "cache_limit": cache_limit, "slack": slack}
-    pool |= {"move_budget": move_budget, "compact": compact, "overflow": overflow}
+    pool = {name: value for name, value in pool_options.items() if value is not None}
     try:
-        device_options(**pool)
+        device_options(**{"backend": "auto", "limit": None, "cache_limit": None, "slack": DEFAULT_SLACK, **pool})
         capacity = None if simulate is None else parse_bytes(simulate, "--simulate")
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -84,10 +77,11 @@ def command(
     names = list(dict.fromkeys(name.strip().lower() for name in libraries.split(",")))
     if not set(names) <= set(_LIBRARIES):
         raise click.UsageError(f"--libraries must list some of {', '.join(_LIBRARIES)}, not {libraries!r}")
-    if not as_module and re.fullmatch(r"python[0-9.]*", Path(program).name):
-        raise click.UsageError(f"leave out {program}: cupool run takes its place, as in `cupool run job.py`")
-    if not as_module and program != "-" and not Path(program).exists():
-        raise click.UsageError(f"there is no file {program}; to run a module, use -m")
+    words = None if as_module else _target.as_command(program)
+    if trace and _outputs.is_special(trace) and (words or savings):
+        raise click.UsageError(
+            f"--trace {trace} is not a regular file, which {'--savings' if savings else program} needs"
+        )
     paths = [path.resolve() for path in (None if as_module else Path(program), trace, html) if path]
     if len(set(paths)) < len(paths):
         raise click.UsageError("the program and each output must be different files")
@@ -104,17 +98,21 @@ def command(
         libraries=names,
         title=shlex.join(arguments)[:200],
         folder=str(Path.cwd()),
-        module=program if as_module else None,
+        is_command=words is not None,
         simulate=capacity,
         compute=compute,
         devices=devices or 1,
         trace=str(trace.absolute()) if trace else None,
         html=str(html.absolute()) if html else None,
+        savings=savings,
         as_json=as_json,
+        force=force,
         pid=os.getpid(),
         trace_lock=trace_lock,
         html_version=_outputs.version(html) if html else "",
     )
+    if words:
+        launch(settings, [*words, *args])
     launch(settings, arguments if as_module or not program.startswith("-") or program == "-" else ["--", *arguments])
 
 

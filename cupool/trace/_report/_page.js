@@ -68,7 +68,7 @@ function pointsInView(x, [from, to]) {
 }
 
 function drawTimeline(axis) {
-  const top = Math.max(data.peak.bytes, largest(data.held ?? []), largest(data.host ?? []));
+  const top = Math.max(data.peak.bytes, largest(data.held ?? []), largest(data.host ?? []), data.capacity ?? 0);
   const unit = UNITS[powerOf(top)], scale = 1024 ** powerOf(top);
   const line = (name, bytes, color, rest) => ({
     name,
@@ -101,6 +101,16 @@ function drawTimeline(axis) {
   traces.push(line("Live", data.live, BLUE, liveStyle));
   if (data.held) traces.push(line("Held by the allocator", data.held, ORANGE));
   if (data.host) traces.push(line("In host memory", data.host, PURPLE));
+  if (data.capacity) {
+    traces.push({
+      name: `GPU capacity, ${formatBytes(data.capacity)}`,
+      x: [data[axis][0], data[axis].at(-1)],
+      y: [data.capacity / scale, data.capacity / scale],
+      mode: "lines",
+      line: { color: RED, width: 1, dash: "dash" },
+      hoverinfo: "skip",
+    });
+  }
   if (data.failures.length) {
     traces.push({
       name: "Failed request",
@@ -165,11 +175,10 @@ function drawSizes() {
   }), { ...CONFIG, displayModeBar: false });
 }
 
-const firstAxis = data.time ? "time" : "event";
 document.getElementById("axis").hidden = !data.time;
 for (const choice of document.getElementsByName("axis")) {
-  choice.checked = choice.value === firstAxis;
+  choice.checked = choice.value === data.firstAxis;
   choice.addEventListener("change", () => drawTimeline(choice.value));
 }
-drawTimeline(firstAxis);
+drawTimeline(data.firstAxis);
 drawSizes();

@@ -12,13 +12,14 @@ from cupool._util.sites import SiteUse, shortened, site_table
 from cupool._util.sizes import format_bytes
 from cupool._util.text import plural
 from cupool.trace._report._flames import flame_data, label
+from cupool.trace._report._job import Job
 from cupool.trace._report._source_lines import source_line
 from cupool.trace._report._summary import Block, Summary
 
 _FORMATS = {"rmm": "RMM log", "cupool": "cupool trace", "pytorch": "PyTorch snapshot"}
 
 
-def render(summary: Summary, notes: Sequence[str] = ()) -> str:
+def render(summary: Summary, notes: Sequence[str], job: Job) -> str:
     """`notes` go at the top, with the warnings."""
     from plotly.offline import get_plotlyjs
 
@@ -31,26 +32,33 @@ def render(summary: Summary, notes: Sequence[str] = ()) -> str:
         title=markup.text(summary.file),
         facts=", ".join(facts),
         notes="".join(f'<p class="note">{markup.text(line)}</p>' for line in [*notes, *summary.warnings]),
-        cards=_cards(summary),
+        cards=_cards(summary, job),
         held="" if summary.peak_held_bytes is None else " Held bytes were taken from the device.",
         thinned=f" The highest and lowest points of every {group:,} events are drawn." if group > 1 else "",
         at_peak=_blocks(summary, summary.sites_at_peak, summary.largest_at_peak, summary.peak_live_bytes),
         at_end=_blocks(summary, summary.sites_at_end, summary.largest_at_end, summary.live_bytes_at_end),
         streams=_streams(summary),
         devices=_devices(summary),
-        data=json.dumps(_data(summary), separators=(",", ":")).replace("<", "\\u003c"),  # so no name ends the script
+        data=json.dumps(_data(summary, job), separators=(",", ":")).replace(
+            "<", "\\u003c"
+        ),  # so no name ends the script
         plotly=get_plotlyjs(),
         script="".join((files / name).read_text("utf-8") for name in ("_page.js", "_flames.js")),
     )
 
 
-def _cards(summary: Summary) -> str:
-    live, held = summary.peak_live_bytes, summary.peak_held_bytes
+def _cards(summary: Summary, job: Job) -> str:
+    live, held = summary.peak_live_bytes, job.peak_held_bytes or summary.peak_held_bytes
     cards = [
         ("peak-live", "Peak live", markup.size(live), f"{live:,} bytes in {plural(summary.blocks_at_peak, 'block')}")
     ]
     if held is not None:
         cards.append(("peak-held", "Peak held", markup.size(held), f"{held / live:.3f} × peak live" if live else ""))
+    if job.needs:
+        cards += [
+            ("needs-cupy", "GPU needed", markup.text(job.needs[0]), "with CuPy's pool"),
+            ("needs-cupool", "GPU needed", markup.text(job.needs[1]), "with cupool"),
+        ]
     if summary.peak_host_bytes:
         cards.append(("peak-host", "Peak on host", markup.size(summary.peak_host_bytes), "moved off the device"))
     cards += [
@@ -121,7 +129,7 @@ def _devices(summary: Summary) -> str:
     )
 
 
-def _data(summary: Summary) -> dict[str, object]:
+def _data(summary: Summary, job: Job) -> dict[str, object]:
     timeline = summary.timeline
     # To keep the page small, a band is a list of steps, in a unit of about a millionth of the peak.
     unit = 1 << max(0, summary.peak_live_bytes.bit_length() - 21)
@@ -132,6 +140,8 @@ def _data(summary: Summary) -> dict[str, object]:
     return {
         "event": (timeline.event + 1).tolist(),
         "time": timeline.time.round(6).tolist() if summary.seconds else None,
+        "firstAxis": "time" if summary.seconds and not job.is_dry_run else "event",
+        "capacity": job.capacity_bytes,
         "live": timeline.live.tolist(),
         "held": None if summary.peak_held_bytes is None else timeline.held.tolist(),
         "host": timeline.host.tolist() if summary.peak_host_bytes else None,

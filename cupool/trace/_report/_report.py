@@ -10,6 +10,7 @@ from cupool.trace._readers._source import Progress
 from cupool.trace._report import _terminal
 from cupool.trace._report._compare import Comparison
 from cupool.trace._report._export import Export
+from cupool.trace._report._job import Job
 from cupool.trace._report._summarise import summarise
 
 
@@ -38,11 +39,12 @@ class Report:
     def text(self) -> str:
         return "\n".join(_terminal.report_lines(self._summary))
 
-    def page(self, title: str | None = None, notes: Sequence[str] = ()) -> bytes:
+    def page(self, title: str | None = None, notes: Sequence[str] = (), job: Job | None = None) -> bytes:
         """`notes` go at the top, with the warnings."""
         from cupool.trace._report import _page
 
-        return _page.render(dataclasses.replace(self._summary, file=title or self._summary.file), notes).encode()
+        summary = dataclasses.replace(self._summary, file=title or self._summary.file)
+        return _page.render(summary, notes, job or Job()).encode()
 
     def compared_with(self, before: "Report") -> Comparison:
         return Comparison(before._summary, self._summary)

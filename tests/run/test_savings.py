@@ -24,7 +24,7 @@ def test_the_readmes_example_after_a_dry_run(run, tmp_path):
     assert '"needs-cupy">GPU needed<b>12.5 GiB' in page and '"needs-cupool">GPU needed<b>7.5' in page
     assert page.count('"note">Fits in 16.00 GiB with') == 1
     data = page_data(tmp_path / "job.html")
-    assert (data["capacity"], data["firstAxis"]) == (16 * GiB, "event")
+    assert (data["capacity"], data["isDryRun"]) == (16 * GiB, True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["job.html", "job.py"]
 
 
@@ -35,7 +35,7 @@ def test_a_real_run_is_replayed_with_the_backend_that_it_got(run, tmp_path):
     assert set(found["needs_bytes"]) == {"cupy", "cupool"} and found["needs_bytes"]["cupy"] == 12.5 * GiB
     assert found["needs_bytes"]["cupool"] == pytest.approx(found["peak_held_bytes"], rel=0.01)
     data = page_data(tmp_path / "job.html")
-    assert (data["capacity"], data["firstAxis"]) == (20 * GiB, "time")
+    assert (data["capacity"], data["isDryRun"]) == (20 * GiB, False)
 
 
 def test_each_device_is_replayed_alone_and_a_failure_is_mentioned(dry):

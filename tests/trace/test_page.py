@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from cupool.trace import Report
+from cupool.trace import Job, Report
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
@@ -31,9 +31,9 @@ def show(browser, tmp_path):
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
 
-    def show(text, name="job.csv"):
+    def show(text, name="job.csv", **options):
         (tmp_path / name).write_text(text, "utf-8")
-        (tmp_path / "page.html").write_bytes(Report(tmp_path / name, folder="/home/user", page=True).page())
+        (tmp_path / "page.html").write_bytes(Report(tmp_path / name, folder="/home/user", page=True).page(**options))
         page.goto((tmp_path / "page.html").as_uri())
         page.wait_for_selector("#sizes .main-svg")
         return page
@@ -115,6 +115,17 @@ def test_a_spike_of_one_event_survives_thinning(show, tmp_path):
     assert band < line
     page.evaluate("void Plotly.relayout(timeline, {'xaxis.range': [1000, 2000]})")
     page.wait_for_function(f"() => {in_view}.every(count => count === {line})")
+
+
+def test_a_dry_run_opens_on_the_event_axis_with_the_capacity_and_both_needs(show):
+    job = Job(is_dry_run=True, capacity_bytes=4 << 30, peak_held_bytes=3 << 30, needs=("2.5 GiB", "2 GiB"))
+    rows = f"0,allocate,0x1,{2**30},0,{2**30},a.py:1 (f)\n9,allocate,0x2,{2**30},0,{2**31},a.py:2 (f)\n"
+    page = show(HEADER + rows, notes=["Fits.\n<i>Perhaps.</i>"], job=job)
+    assert page.is_checked("[value=event]")
+    lines = dict(page.evaluate("timeline.data.map(trace => [trace.name, [trace.x, trace.y]])"))
+    assert (lines["Live"], lines["GPU capacity, 4.00 GiB"]) == ([[1, 2, 3], [1, 2, 2]], [[1, 3], [4, 4]])
+    cards = [page.inner_text(f"#{name} b") for name in ("peak-held", "needs-cupy", "needs-cupool")]
+    assert (cards, page.inner_text(".note")) == (["3.00 GiB", "2.5 GiB", "2 GiB"], "Fits.\n<i>Perhaps.</i>")
 
 
 def test_a_trace_with_no_events(show):

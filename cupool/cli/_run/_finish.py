@@ -121,9 +121,10 @@ class _Report:
     def _page_notes(self, shown: Usage) -> list[str]:
         notes = []
         if estimate := self._estimate:
-            notes += [estimate.sentence[0].upper() + estimate.sentence[1:], *estimate.remarks]
-            notes.append(_estimate_note(self._settings))
-        notes += self._savings_text
+            sentence = estimate.sentence[0].upper() + estimate.sentence[1:]
+            notes.append("\n".join([sentence, *estimate.remarks, _estimate_note(self._settings)]))
+        if self._savings_text:
+            notes.append("\n".join(self._savings_text))
         count = len(self._outcome.children) + self._outcome.has_main
         if count > 1:
             which = "the first process" if shown is self._outcome.main else shown.name

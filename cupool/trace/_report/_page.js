@@ -7,6 +7,13 @@ const OTHER_COLOR = "#aab3c2", INK = "#1b2230";
 const PLOT_COLUMNS = 600;
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
 
+// A level lasts until the next event. A dry run often peaks at its last, which would then have no width.
+if (data.isDryRun && data.event.length) {
+  data.event.push(data.event.at(-1) + 1);
+  for (const values of [data.time, data.live, data.held, data.host]) values?.push(values.at(-1));
+  for (const band of data.bands) band.steps.push(0);
+}
+
 const powerOf = (bytes) => Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
 const bandColor = (band) => BAND_COLORS[band] ?? OTHER_COLOR;
 // Plotly reads tags in a name.
@@ -175,10 +182,12 @@ function drawSizes() {
   }), { ...CONFIG, displayModeBar: false });
 }
 
+// The seconds of a dry run say nothing of a GPU's.
+const firstAxis = data.time && !data.isDryRun ? "time" : "event";
 document.getElementById("axis").hidden = !data.time;
 for (const choice of document.getElementsByName("axis")) {
-  choice.checked = choice.value === data.firstAxis;
+  choice.checked = choice.value === firstAxis;
   choice.addEventListener("change", () => drawTimeline(choice.value));
 }
-drawTimeline(data.firstAxis);
+drawTimeline(firstAxis);
 drawSizes();

@@ -31,7 +31,7 @@ def render(summary: Summary, notes: Sequence[str], job: Job) -> str:
     return Template((files / "_page.html").read_text("utf-8")).substitute(
         title=markup.text(summary.file),
         facts=", ".join(facts),
-        notes="".join(f'<p class="note">{markup.text(line)}</p>' for line in [*notes, *summary.warnings]),
+        notes="".join(map(_note, [*(note.split("\n") for note in notes), *([line] for line in summary.warnings)])),
         cards=_cards(summary, job),
         held="" if summary.peak_held_bytes is None else " Held bytes were taken from the device.",
         thinned=f" The highest and lowest points of every {group:,} events are drawn." if group > 1 else "",
@@ -45,6 +45,10 @@ def render(summary: Summary, notes: Sequence[str], job: Job) -> str:
         plotly=get_plotlyjs(),
         script="".join((files / name).read_text("utf-8") for name in ("_page.js", "_flames.js")),
     )
+
+
+def _note(lines: list[str]) -> str:
+    return f'<p class="note">{"<br>".join(map(markup.text, lines))}</p>'
 
 
 def _cards(summary: Summary, job: Job) -> str:
@@ -140,7 +144,7 @@ def _data(summary: Summary, job: Job) -> dict[str, object]:
     return {
         "event": (timeline.event + 1).tolist(),
         "time": timeline.time.round(6).tolist() if summary.seconds else None,
-        "firstAxis": "time" if summary.seconds and not job.is_dry_run else "event",
+        "isDryRun": job.is_dry_run,
         "capacity": job.capacity_bytes,
         "live": timeline.live.tolist(),
         "held": None if summary.peak_held_bytes is None else timeline.held.tolist(),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from run.command import README_JOB
+from support import run_python
 
 import cupool
 
@@ -74,7 +75,24 @@ assert type(cupy.cuda.MemoryPool()) is cupy.cuda.MemoryPool is type(managed)
     assert "no longer come from cupool" not in python(SIMULATOR + OWN_POOL + README_JOB + checks, "1").stderr
 
 
-def test_so_it_is_under_cupool_run(run):
+def test_cupys_compiled_modules_still_load_after_its_pool_class_is_replaced():
+    """Some load only with their CUDA library, so here the class is replaced before those that always load."""
+    run_python("""
+        import sys
+        from cupool._alloc import own_pools
+        from cupool._util.imports import when_imported
+
+        def replace():
+            memory = sys.modules["cupy.cuda.memory"]
+            memory.MemoryPool = own_pools._stand_in_for(memory.MemoryPool)
+
+        when_imported("cupy.cuda.memory", replace)
+        import cupy
+        assert type(cupy.cuda.MemoryPool) is not type
+    """)
+
+
+def test_under_cupool_run_a_pool_of_the_programs_own_is_cupools(run):
     summary = run(OWN_POOL + README_JOB, "--simulate", "8GiB", "--slack", "0.02", "job.py").stderr
     assert summary.startswith("cupool: estimated peak live 7.50 GiB")
     assert "verdict: fits" in summary and "allocator" not in summary

@@ -105,15 +105,20 @@ def test_sparse_matrices_have_as_many_entries_as_scipys():
         exact = '''
         T; I; T.tocsr(); T.tocoo(); T.T; -T; T + I; T @ T; sp.eye(7, 9, 3); sp.eye(7, 9, -2, format="csc")
         sp.kronsum(T, T); sp.kron(sp.kron(T, I, "coo"), T, "csc"); sp.spdiags(numpy.eye(3, 9), [0, 1, -1], 9, 9, "csr")
-        sp.diags([xp.asarray([1.0, 0, 0, 2]), xp.asarray([3.0] * 5)], [1, 0], format="csr"); sp.diags([1.0, 0, 2]).tocsr()
+        sp.diags([xp.asarray([1.0, 0, 0, 2]), xp.asarray([3.0] * 5)], [1, 0], format="csr")
+        sp.diags([1.0, 0, 2]).tocsr()
         A.tocsc(); A.tocoo().tocsr(); A.T + A; A - 2 * sp.eye(n * n); (A / 3).astype("f") + abs(A.copy())
         A @ A; A.T @ A @ A; A**3; A.tocsc() @ U; U + U.T; U @ U; U.multiply(A); A.multiply(xp.ones(n * n)) + A
-        sp.tril(A); sp.triu(U, 2, "csr") + A; A[10:200]; A[:, 5:50:2]; A[-1]; U[[3, 3, 8]]; U[xp.asarray([1, 2])][:, :99]
+        sp.tril(A); sp.triu(U, 2, "csr") + A; A[10:200]; A[:, 5:50:2]; A[-1]; U[[3, 3, 8]]
+        U[xp.asarray([1, 2])][:, :99]
         W.tocoo(); W.tocsc(); W + W.T; W[[4, 5]]; sp.tril(W); W.tocoo().tocsr()
         A.getrow(3); U.tocsc().getcol(3); A.tocoo().reshape(450, 1800).tocsr()[:9]
-        sp.vstack([A, U]).T.tocsr() @ sp.vstack([U, A]); sp.hstack([A, U], "csr")[:5]; sp.bmat([[A, None], [U, A]]).tocsr()[800:]
-        sp.block_diag([A, T]).tocsr()[890:]; sp.csr_array(A) @ sp.csr_array(U); sp.diags_array([1.0, 2], offsets=[0, 3], shape=(9, 9))
-        changed(U, lambda m: m.setdiag(1.0)) + A; changed(A, lambda m: m.__setitem__((0, -1), 5.0)); changed(A, lambda m: m.prune())
+        sp.vstack([A, U]).T.tocsr() @ sp.vstack([U, A]); sp.hstack([A, U], "csr")[:5]
+        sp.bmat([[A, None], [U, A]]).tocsr()[800:]
+        sp.block_diag([A, T]).tocsr()[890:]; sp.csr_array(A) @ sp.csr_array(U)
+        sp.diags_array([1.0, 2], offsets=[0, 3], shape=(9, 9))
+        changed(U, lambda m: m.setdiag(1.0)) + A; changed(A, lambda m: m.__setitem__((0, -1), 5.0))
+        changed(A, lambda m: m.prune())
         sp.csr_matrix((4, 5)); sp.csr_matrix(xp.asarray(numpy.tri(6))); sp.coo_matrix(xp.asarray(numpy.tri(6)))
         sp.csr_matrix((xp.ones(3), (xp.asarray([0, 0, 1]), xp.asarray([2, 2, 1]))), shape=(3, 3))
         sp.coo_matrix((xp.ones(3), (xp.asarray([0, 0, 1]), xp.asarray([2, 2, 1]))), shape=(3, 3)).tocsr()
@@ -130,12 +135,14 @@ def test_sparse_matrices_have_as_many_entries_as_scipys():
         ours["R"], theirs["R"] = (sp.random(900, 900, 0.01, "csr") for sp in (sparse, scipy.sparse))
         bounded = '''
         R + A; sp.tril(R); R.multiply(A); changed(A, lambda m: m.eliminate_zeros())
-        sp.diags([xp.arange(5.0)], [1], format="csr"); sp.coo_matrix((xp.ones(8), (xp.arange(8) // 2, xp.arange(8) // 2)), (4, 4)).tocsr()
+        sp.diags([xp.arange(5.0)], [1], format="csr")
+        sp.coo_matrix((xp.ones(8), (xp.arange(8) // 2, xp.arange(8) // 2)), (4, 4)).tocsr()
         '''
         for code in filter(None, map(str.strip, bounded.replace("\\n", ";").split(";"))):
             reads.clear()
             assert eval(code, ours).nnz >= eval(code, theirs).nnz > 0 and set(reads) == {"upper_bound"}, (code, reads)
-        for code in ("R @ R", "W @ W", "R[:9]", "A[xp.arange(5)]", "sp.csr_matrix(xp.ones((9, 9)))", "A > 0", "A.maximum(R)"):
+        unknown = "R @ R; W @ W; R[:9]; A[xp.arange(5)]; sp.csr_matrix(xp.ones((9, 9))); A > 0; A.maximum(R)"
+        for code in unknown.split("; "):
             reads.clear()
             eval(code, ours)
             assert "unknown_size" in reads, code

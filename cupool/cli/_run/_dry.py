@@ -99,11 +99,12 @@ class DryRun:
 
     def _note(self, kind: str, *details: object) -> None:
         self._write(kind, *details)
-        self._notes.append(Note(os.getpid(), kind, 0, [printable(str(detail)) for detail in details]))
+        note = Note(os.getpid(), kind, 0, [printable(str(detail)) for detail in details])
+        self._notes.append(note)
         # The other processes may now wait for this one for ever, and then no summary would come.
         if own_rank() or not self._is_first():
             if kind == "refused":
-                self._say_refusal()
+                self._say_refusal(note)
             elif kind == "fate" and details[1] == Fate.UNCAUGHT.value:
                 self._say_verdict()
 
@@ -122,14 +123,13 @@ class DryRun:
     def _say(self, line: str) -> None:
         _terminal.say([line], self._settings.folder)
 
-    def _say_refusal(self) -> None:
-        note = self._notes[-1]
-        # One of CuPy's own pools is refused by the driver whenever it has to trim itself.
-        may_be_retried = binding.loaded() and binding.is_cupys_pool(
-            getattr(binding.module().cuda.get_allocator(), "__self__", None)
-        )
-        if note.kind == "refused" and not (may_be_retried and note.details[3] == "1") and self._is_new("refusal"):
-            self._say(f"cupool: {self._name()} has run out of memory: {_refusals.find([note])[0].what}")
+    def _say_refusal(self, note: Note) -> None:
+        (refusal,) = _refusals.find([note])
+        # The driver refuses one of CuPy's own pools whenever that has to trim itself, and the pool then tries again.
+        allocator = binding.module().cuda.get_allocator() if binding.loaded() else None
+        is_routine = refusal.is_outside and allocator and binding.is_cupys_pool(getattr(allocator, "__self__", None))
+        if not is_routine and self._is_new("refusal"):
+            self._say(f"cupool: {self._name()} has run out of memory: {refusal.what}")
 
     def _say_verdict(self) -> None:
         fatal = [refusal for refusal in _refusals.find(self._notes) if refusal.is_handled is False]

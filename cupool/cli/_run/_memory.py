@@ -12,10 +12,10 @@ from cupool._util.errors import CupoolError
 
 def pools() -> Iterator[tuple[int, str, Stats]]:
     """The device, backend and counters of each pool that has been used."""
-    for pool in allocators():
-        for device in pool._handles() if isinstance(pool, MemoryPool) else ():
+    for pool in (each for each in allocators() if isinstance(each, MemoryPool)):
+        for device in pool._handles():
             with contextlib.suppress(CupoolError):  # the program may have reset the device
-                part = pool.device(device)  # type: ignore[attr-defined]
+                part = pool.device(device)
                 yield device, part.backend, part.stats()
 
 

@@ -29,6 +29,8 @@ class Refusal:
     is_handled: bool | None = False
     """None if a dry run cannot tell, for the reason in `remark`."""
     remark: str = ""
+    is_outside: bool = False
+    """Whether it went to the driver, past every pool."""
 
 
 def describe(size: int, live: int, site: str, is_outside: bool = False, idle: int = 0) -> str:
@@ -51,7 +53,7 @@ def find(notes: list[Note]) -> list[Refusal]:
             continue
         number, size, live, is_outside, idle, site = note.details
         what = describe(int(size), int(live), site, is_outside == "1", int(idle))
-        refusal = Refusal(note.pid, what, doubts.get(note.pid))
+        refusal = Refusal(note.pid, what, doubts.get(note.pid), is_outside=is_outside == "1")
         # With no fate, the process was killed while the error was alive.
         fate, catcher = fates.get((note.pid, number), (Fate.UNCAUGHT.value, ""))
         went_on = (note.pid, number) not in last_acts

@@ -15,8 +15,11 @@ from pathlib import Path
 from cupool._native import lib, text
 from cupool._util.sites import site_name
 
+# Both are set before the first recording.
 own_packages: list[str] = []
-"""Packages that count as the user's code even where they are installed. Set before the first recording."""
+"""Packages that count as the user's code even where they are installed."""
+launchers: list[str] = []
+"""Scripts that only call the program's `main`, and so do not count as the user's code."""
 
 
 def _folders(package: str) -> Iterator[str]:
@@ -35,11 +38,12 @@ def _rules() -> list[tuple[str, int]]:
     """The first whose text is in the file name gives the rank."""
     omitted = [f"{Path(__file__).parents[1]}/", "<frozen "]
     libraries = ["/site-packages/", "/dist-packages/", f"{sysconfig.get_path('stdlib')}/"]
+    generated = ["/torchinductor_", "/torch_compile_cache/", "<eval_with_key>"]
     return [
         *((part, lib.CP_FRAME_OMITTED) for part in omitted),
         *((part, lib.CP_FRAME_CUPY) for package in ("cupy", "cupyx") for part in _folders(package)),
         *((part, lib.CP_FRAME_USER) for package in own_packages for part in _folders(package)),
-        *((part, lib.CP_FRAME_LIBRARY) for part in libraries),
+        *((part, lib.CP_FRAME_LIBRARY) for part in (*launchers, *libraries, *generated)),
     ]
 
 

@@ -7,6 +7,13 @@ const OTHER_COLOR = "#aab3c2", INK = "#1b2230";
 const PLOT_COLUMNS = 600;
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
 
+// A level lasts until the next event. A dry run often peaks at its last, which would then have no width.
+if (data.isDryRun && data.event.length) {
+  data.event.push(data.event.at(-1) + 1);
+  for (const values of [data.time, data.live, data.held, data.host]) values?.push(values.at(-1));
+  for (const band of data.bands) band.steps.push(0);
+}
+
 const powerOf = (bytes) => Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
 const bandColor = (band) => BAND_COLORS[band] ?? OTHER_COLOR;
 // Plotly reads tags in a name.
@@ -68,7 +75,7 @@ function pointsInView(x, [from, to]) {
 }
 
 function drawTimeline(axis) {
-  const top = Math.max(data.peak.bytes, largest(data.held ?? []), largest(data.host ?? []));
+  const top = Math.max(data.peak.bytes, largest(data.held ?? []), largest(data.host ?? []), data.capacity ?? 0);
   const unit = UNITS[powerOf(top)], scale = 1024 ** powerOf(top);
   const line = (name, bytes, color, rest) => ({
     name,
@@ -101,6 +108,16 @@ function drawTimeline(axis) {
   traces.push(line("Live", data.live, BLUE, liveStyle));
   if (data.held) traces.push(line("Held by the allocator", data.held, ORANGE));
   if (data.host) traces.push(line("In host memory", data.host, PURPLE));
+  if (data.capacity) {
+    traces.push({
+      name: `GPU capacity, ${formatBytes(data.capacity)}`,
+      x: [data[axis][0], data[axis].at(-1)],
+      y: [data.capacity / scale, data.capacity / scale],
+      mode: "lines",
+      line: { color: RED, width: 1, dash: "dash" },
+      hoverinfo: "skip",
+    });
+  }
   if (data.failures.length) {
     traces.push({
       name: "Failed request",
@@ -165,7 +182,8 @@ function drawSizes() {
   }), { ...CONFIG, displayModeBar: false });
 }
 
-const firstAxis = data.time ? "time" : "event";
+// The seconds of a dry run say nothing of a GPU's.
+const firstAxis = data.time && !data.isDryRun ? "time" : "event";
 document.getElementById("axis").hidden = !data.time;
 for (const choice of document.getElementsByName("axis")) {
   choice.checked = choice.value === firstAxis;

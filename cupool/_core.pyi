@@ -127,7 +127,12 @@ class Finalizer:
     def __init__(self, function: Callable[..., object], then: Callable[..., object] = ..., /) -> None: ...
 
 def bind_streams(
-    current_stream: Callable[[int], object], stream_lasts: Callable[[object], bool], is_python_thread: Callable[[], bool], null_stream: object, null_handle: int, /
+    current_stream: Callable[[int], object],
+    stream_lasts: Callable[[object], bool],
+    is_python_thread: Callable[[], bool],
+    null_stream: object,
+    null_handle: int,
+    /,
 ) -> None: ...
 def bind_native(
     memory: type, pointer: type, get_device: tuple[object, str], get_stream: tuple[object, str], /

@@ -89,7 +89,8 @@ static bool make_room(void *source, int device, uint64_t size, int round) {
 
 static cp_status allocate_slowly(cp_allocation *allocation, uint64_t size, uint32_t site) {
     cp_room_maker maker = {make_room, allocation->source};
-    cp_status status = cp_allocate(allocation->pool, size, for_pool(allocation->stream), site, maker, &allocation->block);
+    cp_status status =
+        cp_allocate(allocation->pool, size, for_pool(allocation->stream), site, maker, &allocation->block);
     return cp_is_shortage(status) ? explain_shortage(allocation->pool, size) : status;
 }
 

@@ -13,8 +13,8 @@ typedef struct {
     cp_block *block;
     cp_pool *pool;
     struct cp_source *source;
-    cp_named_stream stream;   /* the one it was allocated on */
-    unsigned pins;            /* the calls that are using the block without the lock */
+    cp_named_stream stream; /* the one it was allocated on */
+    unsigned pins;          /* the calls that are using the block without the lock */
 } cp_allocation;
 
 /* Open addressing. 2 * promised <= room, where `promised` counts the entries and those about to be added. */

@@ -144,7 +144,8 @@ static cp_status obtain_aligned(cp_backing *backing, cp_chunk *chunk) {
 }
 
 static cp_status create(cp_backing *backing, cp_chunk *chunk) {
-    cu_properties on_host = {.type = CU_ALLOCATION_PINNED, .location_type = CU_LOCATION_HOST_NODE, .device = chunk->node};
+    cu_properties on_host = {
+        .type = CU_ALLOCATION_PINNED, .location_type = CU_LOCATION_HOST_NODE, .device = chunk->node};
     backing->typical_microseconds += CP_CREATE_COST;
     return CU_TIMED(MemCreate, &chunk->handle, chunk->size, cp_is_on_host(chunk) ? &on_host : &backing->properties, 0);
 }

@@ -52,6 +52,7 @@ typedef struct {
 
 /* Microseconds for a virtual chunk of any size, as others have measured on ordinary GPUs. */
 enum { CP_CREATE_COST = 70, CP_MAP_COST = 67, CP_UNMAP_COST = 38, CP_RELEASE_COST = 30 };
+enum { CP_MALLOC_AND_FREE_COST = CP_CREATE_COST + CP_MAP_COST + CP_UNMAP_COST + CP_RELEASE_COST };
 
 static inline bool cp_is_host(cp_backend kind) { return kind == CP_PINNED || kind == CP_PAGEABLE; }
 static inline bool cp_is_on_host(const cp_chunk *chunk) { return chunk->node != CP_ON_DEVICE; }

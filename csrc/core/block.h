@@ -17,13 +17,13 @@ typedef struct cp_block {
     struct cp_owner *owner; /* the stream that allocated it */
     struct cp_use *uses;    /* the other streams, and the graphs, that use it */
     uint32_t site;
-    uint32_t thread; /* that allocated it */
+    uint32_t thread;  /* that allocated it */
     uint16_t padding; /* size - padding == the size asked for */
     uint8_t state;
-    bool untracked;  /* it may be in use on a stream that cannot be asked */
-    bool watched;    /* its holder frees it only after its owner has finished with it */
-    bool is_lost;    /* it is in a graph that it could not be tied to, so it is never reused */
-    bool is_scratch; /* the capture that allocated it has freed it too */
+    bool untracked;           /* it may be in use on a stream that cannot be asked */
+    bool watched;             /* its holder frees it only after its owner has finished with it */
+    bool is_lost;             /* it is in a graph that it could not be tied to, so it is never reused */
+    bool is_scratch;          /* the capture that allocated it has freed it too */
     struct cp_owner *capture; /* the graph in whose capture it was allocated, or NULL */
     uint64_t freed_at;
     uintptr_t freed_on; /* the stream's handle, for the recorder */

@@ -173,7 +173,8 @@ static inline void resize(cp_heap *heap, cp_span *range, uint64_t address, uint6
 }
 
 cp_span *cp_heap_add(cp_heap *heap, uint64_t address, uint64_t size, cp_zone zone, cp_free_list *list) {
-    cp_span *edge = insert_after(heap, heap->ring.previous, &(cp_span){.zone = zone, .segment_zone = zone}, address, size);
+    cp_span *edge =
+        insert_after(heap, heap->ring.previous, &(cp_span){.zone = zone, .segment_zone = zone}, address, size);
     edge->is_edge = true;
     return cp_heap_put(heap, insert_after(heap, edge, edge, address, size), list, 0);
 }

@@ -9,7 +9,7 @@
 enum { CP_ALIGNMENT = 512, CP_ROWS = 28, CP_COLUMNS = 32 };
 /* Small blocks are kept apart from large ones, so that one that lives long does not pin a large one's memory. The last
  * zone has the memory that is located on the host. */
-typedef enum { CP_SMALL, CP_LARGE, CP_ON_HOST, CP_ZONES } cp_zone;
+typedef enum { CP_TINY, CP_SMALL, CP_LARGE, CP_ON_HOST, CP_ZONES } cp_zone;
 
 /* Sorts each zone's ranges by (size, address): two bitmaps find the size class, and a tree orders the class. A bit is
  * set exactly when its row, or its class, is not empty. */

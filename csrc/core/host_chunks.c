@@ -10,7 +10,8 @@ cp_status cp_host_chunk_create(const cp_host_chunks *host, cp_backing *backing, 
     if (size > cp_host_memory_left(backing->host_held)) return status;
     for (int step = 0; step < CP_MAX_NODES && status == CP_NO_MEMORY; step++) {
         int node = (host->nearest_node + step) % CP_MAX_NODES;
-        if (size <= cp_node_memory_left(node, step ? 0 : UINT64_MAX)) status = cp_backing_create(backing, size, node, chunk);
+        if (size <= cp_node_memory_left(node, step ? 0 : UINT64_MAX))
+            status = cp_backing_create(backing, size, node, chunk);
     }
     return status;
 }
@@ -46,7 +47,8 @@ static cp_status probe(uint64_t start, uint64_t seam) {
     cp_status status = CU(MemcpyDtoHAsync, saved, seam, PROBE_BYTES, stream);
     if (!status) {
         status = check_seam(start, seam, stream);
-        if (cp_cu.MemcpyHtoDAsync(seam, saved, PROBE_BYTES, stream)) cp_cu.MemcpyHtoDAsync(seam, saved, PROBE_BYTES, stream);
+        if (cp_cu.MemcpyHtoDAsync(seam, saved, PROBE_BYTES, stream))
+            cp_cu.MemcpyHtoDAsync(seam, saved, PROBE_BYTES, stream);
     }
     if (cp_cu.StreamSynchronize(stream)) cp_cu.StreamSynchronize(stream);
     if (cp_cu.StreamDestroy(stream)) cp_cu.StreamDestroy(stream);

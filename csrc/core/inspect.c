@@ -45,7 +45,8 @@ static cp_status ask_device(cp_pool *pool, cp_survey *survey) {
 static uint64_t bytes_of_chunks(const cp_backing *backing, uint64_t start, uint64_t end) {
     uint64_t bytes = 0;
     const cp_chunk *chunk = cp_chunk_from(backing, start);
-    for (; chunk && cp_chunk_end(chunk) <= end; chunk = cp_chunk_from(backing, cp_chunk_end(chunk))) bytes += chunk->size;
+    for (; chunk && cp_chunk_end(chunk) <= end; chunk = cp_chunk_from(backing, cp_chunk_end(chunk)))
+        bytes += chunk->size;
     return bytes;
 }
 

@@ -15,14 +15,16 @@ cp_request cp_request_for(cp_pool *pool, const cp_block *block) {
     cp_order *order = &pool->order;
     cp_owner *owner = block->owner, *graph = order->on_host ? NULL : block->capture;
     cp_free_list *idle = &cp_space_of(pool)->idle;
-    cp_request request = {.size = block->size, .lists = {idle}, .fresh = cp_order_fresh_list(order, graph ? graph : owner)};
+    cp_request request = {
+        .size = block->size, .lists = {idle}, .fresh = cp_order_fresh_list(order, graph ? graph : owner)};
     if (order->on_host || !owner->stream) return request;
     request.lists[0] = graph ? &graph->list : &owner->list;
     request.plain = owner->stream->foreign; /* so that cuMemFree will wait for that context */
     request.lists[1] = request.plain ? NULL : idle;
     if (request.plain) request.fresh = request.lists[0];
     /* A graph can be launched on any stream, so it takes its own stream's memory only once that has finished. */
-    if (graph && !request.plain && (owner->last_free <= order->done || graph->unordered)) request.lists[2] = &owner->list;
+    if (graph && !request.plain && (owner->last_free <= order->done || graph->unordered))
+        request.lists[2] = &owner->list;
     return request;
 }
 
@@ -77,15 +79,6 @@ static uint64_t pending_allowance(const cp_pool *pool, const cp_owner *owner) {
     return CP_MAX(owner->peak_bytes, pool->order.on_host ? LEAST_PENDING_ON_HOST : 0);
 }
 
-/* Polls the fence, after recording one if there is none for the latest frees. True if `done` has advanced. */
-static bool advance_by_fence(cp_order *order) {
-    uint64_t done = order->done;
-    cp_order_poll_fence(order);
-    if (order->done == done && !order->fence.devices && order->tick > done && !cp_order_record_fence(order))
-        cp_order_poll_fence(order);
-    return order->done > done;
-}
-
 static cp_status take_from_others(cp_pool *pool, cp_block *block) {
     cp_order *order = &pool->order;
     cp_space *space = cp_space_of(pool);
@@ -97,13 +90,11 @@ static cp_status take_from_others(cp_pool *pool, cp_block *block) {
     cp_order_poll_fence(order);
     if (order->fence.devices && order->done == order->handed_over) return CP_NOT_CACHED;
     uint64_t horizon = cp_graph_horizon();
-    cp_status status = CP_NOT_CACHED;
-    while (status == CP_NOT_CACHED && cp_policy_much_is_idle(policy, cp_order_waiting_bytes(order, owner, horizon))) {
-        if (order->done == order->handed_over && !advance_by_fence(order)) break;
-        cp_order_hand_over(order, owner, horizon, &space->idle);
-        status = try_cache(pool, block);
-    }
-    return status;
+    if (!cp_policy_much_is_idle(policy, cp_order_waiting_bytes(order, owner, horizon))) return CP_NOT_CACHED;
+    cp_order_fence_up_to(order, order->tick);
+    if (order->done == order->handed_over) return CP_NOT_CACHED;
+    cp_order_hand_over(order, owner, horizon, &space->idle);
+    return try_cache(pool, block);
 }
 
 /* A library that names no stream, such as Numba, reuses nothing without a wait. Its own allocator waits too. */
@@ -113,7 +104,8 @@ static cp_status take_after_any_stream(cp_pool *pool, cp_block *block) {
     bool names_none = block->owner == order->any_stream;
     uint64_t gain = names_none ? cp_pool_spare_bytes(pool) - placer->space.idle.bytes : order->any_stream->list.bytes;
     if (order->on_host || gain < placer->space.backing.page) return CP_NOT_CACHED;
-    if (cp_policy_may_grow(&placer->policy, &placer->space, placer->live + block->size, block->size)) return CP_NOT_CACHED;
+    if (cp_policy_may_grow(&placer->policy, &placer->space, placer->live + block->size, block->size))
+        return CP_NOT_CACHED;
     if (cp_pool_wait(pool)) return CP_NOT_CACHED;
     cp_order_hand_over(order, NULL, cp_graph_horizon(), &placer->space.idle);
     return try_cache(pool, block);
@@ -142,7 +134,7 @@ static void enforce_host_cache_limit(cp_pool *pool, cp_request *request) {
 static void make_room_for_a_lane(cp_pool *pool) {
     cp_space *space = cp_space_of(pool);
     if (!cp_policy_lanes_are_full(space) || cp_open_captures) return;
-    advance_by_fence(&pool->order);
+    cp_order_fence_up_to(&pool->order, pool->order.tick);
     cp_lanes_evict(&space->lanes, pool->order.done, cp_graph_horizon(), true);
     cp_lanes_sweep(&space->lanes);
 }
@@ -275,7 +267,8 @@ static cp_status get_memory(cp_pool *pool, cp_block *block, cp_attempt attempt) 
     if (status == CP_NOT_CACHED) status = take_after_any_stream(pool, block);
     if (status == CP_NOT_CACHED) status = place_new(pool, block, false);
     /* The test needs room on the device, and a first mapping that has settled the backend. */
-    if (!status && pool->placer.policy.overflow && pool->placer.host.verdict == CP_HOST_UNTESTED) test_host_chunks(pool);
+    if (!status && pool->placer.policy.overflow && pool->placer.host.verdict == CP_HOST_UNTESTED)
+        test_host_chunks(pool);
     return status == CP_NO_MEMORY ? place_when_short(pool, block, attempt) : status;
 }
 

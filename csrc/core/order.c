@@ -132,30 +132,37 @@ cp_status cp_order_follow(cp_order *order, cp_owner *owner) {
 
 static bool has_finished(cp_stream *destroyed) {
     cp_marker *marker = NULL;
-    bool finished = cp_stream_cover(destroyed, UINT64_MAX, false, &marker) && (!marker || cp_marker_is_complete(marker));
+    bool finished =
+        cp_stream_cover(destroyed, UINT64_MAX, false, &marker) && (!marker || cp_marker_is_complete(marker));
     cp_marker_drop(marker);
     return finished;
+}
+
+static void inherit_pending(cp_order *order, cp_owner *owner, cp_owner *old) {
+    while (old->first_pending) {
+        cp_block *block = dequeue(old);
+        old->references--;
+        owner->references++;
+        block->owner = owner;
+        enqueue(owner, block);
+    }
+    while (owner->first_pending && cp_order_follow(order, owner) == CP_OK) continue;
 }
 
 /* CuPy's pool gives a new stream this memory at once. Without it, a program that makes a stream for each task would
  * strand each task's memory until much of it lay idle. */
 bool cp_order_inherit(cp_order *order, cp_owner *owner) {
-    bool gained = false;
-    for (cp_owner *old = cp_owners_predecessor(&order->owners, owner); old; gained = true) {
-        if (!old->stream->destroyed || old->epoch < cp_graph_horizon() || !has_finished(old->stream)) break;
-        cp_heap_transfer(&order->space->heap, &old->list, UINT64_MAX, &owner->list);
-        owner->last_free = CP_MAX(owner->last_free, old->last_free);
-        while (old->first_pending) {
-            cp_block *block = dequeue(old);
-            old->references--;
-            owner->references++;
-            block->owner = owner;
-            enqueue(owner, block);
-        }
+    uint64_t before = owner->list.bytes;
+    for (cp_owner *old = cp_owners_predecessor(&order->owners, owner); old;) {
+        if (!old->stream->destroyed || old->stream->foreign || old->epoch < cp_graph_horizon()) break;
+        if (old->first_pending && has_finished(old->stream)) inherit_pending(order, owner, old);
+        if (old->list.bytes) cp_order_fence_up_to(order, old->last_free);
+        cp_heap_transfer(&order->space->heap, &old->list, order->done, &owner->list);
+        if (old->list.bytes || old->first_pending) break;
         cp_owners_forget_if_unused(&order->owners, old);
         old = cp_owners_predecessor(&order->owners, owner);
     }
-    return gained;
+    return owner->list.bytes > before;
 }
 
 /* Changing stream */
@@ -173,6 +180,12 @@ void cp_order_advance(cp_order *order, uint64_t tick) {
 
 void cp_order_poll_fence(cp_order *order) {
     if (order->fence.devices && cp_fence_is_complete(&order->fence)) cp_order_advance(order, order->fence_tick);
+}
+
+void cp_order_fence_up_to(cp_order *order, uint64_t tick) {
+    if (order->done < tick) cp_order_poll_fence(order);
+    if (order->done < tick && !order->fence.devices && cp_order_record_fence(order) == CP_OK)
+        cp_order_poll_fence(order);
 }
 
 /* A fence covers only the primary contexts. And a graph may use an array that was freed after its capture. CuPy's pool

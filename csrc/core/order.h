@@ -1,8 +1,8 @@
 /* Who may have a block's memory after its free.
  *
  * It goes back to the stream that allocated it. If other streams used it, it is *pending* until they have passed the
- * free, or until its own stream has been made to wait for them. If a graph uses it, it is *captured* until that is gone.
- * Memory changes stream only after a fence or a wait has shown that all work from before its free has finished.
+ * free, or until its own stream has been made to wait for them. If a graph uses it, it is *captured* until that is
+ * gone. Memory changes stream only after a fence or a wait has shown that all work from before its free has finished.
  *
  * In a host pool no stream's order makes reuse safe, because the CPU writes at once. There every block is pending until
  * its streams have passed the free, and is then idle.
@@ -21,7 +21,7 @@ typedef struct {
     cp_owner *any_stream; /* for a library that names no stream */
     cp_owner *untracked;  /* for blocks that may be in use on a stream that cannot be asked */
     uint64_t tick;
-    uint64_t done; /* all work that was queued before the free with this tick has finished */
+    uint64_t done;        /* all work that was queued before the free with this tick has finished */
     uint64_t handed_over; /* `done`, when memory last changed stream */
     cp_fence fence;
     uint64_t fence_tick;
@@ -55,13 +55,16 @@ bool cp_order_collect_graphs(cp_order *order);
 bool cp_order_poll(cp_order *order, cp_owner *owner, const cp_stream *caller);
 /* Makes the owner's stream wait for the users of its oldest pending block, and frees that. */
 cp_status cp_order_follow(cp_order *order, cp_owner *owner);
-/* Gives the owner the memory of destroyed streams that had its handle, once their work has finished. */
+/* Gives the owner the memory of destroyed streams that had its handle: their free ranges after a fence, and their
+ * pending blocks once it follows those blocks' users. */
 bool cp_order_inherit(cp_order *order, cp_owner *owner);
 
 /* Records a fence for all frees so far. */
 cp_status cp_order_record_fence(cp_order *order);
 /* Advances `done` if the fence has completed. */
 void cp_order_poll_fence(cp_order *order);
+/* Tries to advance `done` that far, by the fence that there is or else by a new one. */
+void cp_order_fence_up_to(cp_order *order, uint64_t tick);
 void cp_order_advance(cp_order *order, uint64_t tick);
 /* The bytes that wait on the lists and in the queues of the owners from the epoch `horizon` on, but for `except`. */
 uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, uint64_t horizon);

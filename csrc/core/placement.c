@@ -14,6 +14,12 @@ static cp_span *best_fit(const cp_request *request, cp_zone zone) {
     return best;
 }
 
+static cp_span *fit_in_any_zone(const cp_request *request) {
+    cp_span *range = NULL;
+    for (cp_zone zone = 0; zone <= CP_LARGE && !range; zone++) range = best_fit(request, zone);
+    return range;
+}
+
 static cp_status take(cp_space *space, cp_span *range, cp_block *block) {
     CP_TRY(cp_heap_reserve(&space->heap, 2));
     block->address = range->address;
@@ -27,9 +33,9 @@ cp_status cp_place_cached(cp_placer *placer, const cp_request *request, cp_block
     cp_zone zone = cp_zone_of(request->size);
     cp_span *range = best_fit(request, zone);
     if (range) return take(space, range, block);
-    if (zone == CP_SMALL && cp_policy_keeps_small_apart(&placer->policy, space, placer->live + request->size))
+    if (zone != CP_LARGE && cp_policy_keeps_small_apart(&placer->policy, space, zone, placer->live + request->size))
         return CP_NOT_CACHED;
-    range = best_fit(request, zone == CP_SMALL ? CP_LARGE : CP_SMALL);
+    range = fit_in_any_zone(request);
     if (range) return take(space, range, block);
     cp_run run = zone == CP_LARGE && space->lanes.count ? cp_run_find(space, &placer->runs, request) : (cp_run){0};
     return run.alias ? cp_run_take(space, run, block) : CP_NOT_CACHED;
@@ -62,7 +68,8 @@ typedef struct {
 static miss begin_miss(cp_placer *placer, const cp_request *request, bool overflowing) {
     cp_space *space = &placer->space;
     uint64_t device_free = cp_backing_device_free(&space->backing);
-    uint64_t headroom = overflowing || (placer->policy.overflow && space->backing.host_held) ? cp_policy_headroom(space) : 0;
+    uint64_t headroom =
+        overflowing || (placer->policy.overflow && space->backing.host_held) ? cp_policy_headroom(space) : 0;
     uint64_t room = CP_MIN(cp_excess(device_free, headroom), cp_space_room(space));
     return (miss){placer, request, placer->live + request->size, device_free, cp_round_down(room, space->backing.page)};
 }
@@ -93,15 +100,22 @@ static cp_status grow(const miss *job, const cp_span *hole, uint64_t bytes, chun
     /* Some systems grant more than they report as free, so only the limit and the headroom are refused unasked. */
     if (zone != CP_ON_HOST && growth > job->room && (growth <= job->device_free || growth > cp_space_room(space)))
         return cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
-    uint64_t most = cp_policy_chunk_size(policy, space, job->live, growth, job->room), whole = cp_round_down(bytes, page);
+    uint64_t most = cp_policy_chunk_size(policy, space, job->live, growth, job->room),
+             whole = cp_round_down(bytes, page);
+    if (zone != CP_ON_HOST && growth && cp_policy_is_hurried(policy, space, job->live, growth)) {
+        uint64_t ahead = CP_MIN(CP_MIN(cp_policy_standard_chunk(policy, space, job->live), hole->size),
+                                cp_round_down(job->room / 16, page));
+        if (policy->saved >= ahead && made->count == 0 && ahead > growth) whole = growth = ahead;
+    }
     CP_TRY(fill(job, zone, address, whole, most, made));
     CP_TRY(fill(job, zone, address + whole, growth - whole, page, made));
-    cp_policy_note_growth(policy, space);
+    if (growth) cp_policy_note_growth(policy, growth);
     return CP_OK;
 }
 
 static cp_status find_hole(cp_space *space, cp_zone zone, uint64_t bytes, cp_span **hole) {
-    return cp_space_find_hole(space, zone, cp_round_up(bytes, space->backing.page), cp_policy_segment_size(space, zone), hole);
+    return cp_space_find_hole(space, zone, cp_round_up(bytes, space->backing.page), cp_policy_segment_size(space, zone),
+                              hole);
 }
 
 /* The free bytes just before a hole, which a block can start in. */
@@ -120,7 +134,8 @@ static cp_status place_at_home(const miss *job, cp_zone zone, cp_block *block) {
     cp_space *space = &job->placer->space;
     cp_span *hole;
     CP_TRY(find_hole(space, zone, growth_at_home(job, zone), &hole));
-    if (hole->size + usable_before(job->request, hole) < block->size) CP_TRY(find_hole(space, zone, block->size, &hole));
+    if (hole->size + usable_before(job->request, hole) < block->size)
+        CP_TRY(find_hole(space, zone, block->size, &hole));
     uint64_t before = usable_before(job->request, hole), address = hole->address - before;
     CP_TRY(grow(job, hole, block->size - before, &(chunk_list){0}));
     return take(space, cp_heap_range_at(&space->heap, address), block);
@@ -145,10 +160,14 @@ typedef struct {
     cp_lane *lane;
     cp_run start;
     chunk_list chunks;
+    uint64_t skipped;      /* the bytes at the start of the first chunk that are in use */
+    cp_chunk *final_chunk; /* one whose first `final_bytes` are free, to go after all the others */
+    uint64_t final_bytes;
 } run_plan;
 
 static uint64_t planned_bytes(const run_plan *plan) {
-    return (plan->lane ? plan->lane->end - plan->start.address : 0) + plan->chunks.bytes;
+    return (plan->lane ? plan->lane->end - plan->start.address : 0) + plan->chunks.bytes - plan->skipped +
+           plan->final_bytes;
 }
 
 /* Adds wholly free chunks. Those of the longest ranges go first, so that the block has few pieces. */
@@ -168,9 +187,41 @@ static void choose_chunks(const miss *job, cp_zone zone, run_plan *plan) {
 
 static run_plan plan_with_free_chunks(const miss *job, cp_lane *lane, cp_run start) {
     run_plan plan = {.lane = lane, .start = start};
-    choose_chunks(job, CP_LARGE, &plan);
-    choose_chunks(job, CP_SMALL, &plan);
+    for (int zone = CP_LARGE; zone >= 0; zone--) choose_chunks(job, (cp_zone)zone, &plan);
     return plan;
+}
+
+/* The chunk that has the most free bytes at its end, or at its start, and is not wholly free. */
+static cp_chunk *most_free_at(const miss *job, bool at_end, const cp_chunk *except, uint64_t *most) {
+    const cp_backing *backing = &job->placer->space.backing;
+    cp_chunk *best = NULL;
+    *most = 0;
+    CP_FOR_EACH_LIST (list, job->request) {
+        const cp_span *range = cp_list_descend(*list, CP_LARGE, NULL);
+        for (; range && range->size > CP_MAX(*most, CP_MIB); range = cp_list_descend(*list, CP_LARGE, range)) {
+            cp_chunk *chunk = cp_chunk_at(backing, at_end ? range->address : cp_end(range) - 1);
+            bool reaches = at_end ? cp_chunk_end(chunk) <= cp_end(range) : chunk->address >= range->address;
+            uint64_t bytes = at_end ? cp_chunk_end(chunk) - range->address : cp_end(range) - chunk->address;
+            if (!reaches || bytes == chunk->size || bytes <= *most || !chunk->handle || chunk == except) continue;
+            best = chunk;
+            *most = bytes;
+        }
+    }
+    return best;
+}
+
+/* A new lane can start in the free end of one chunk, and stop in the free start of another. */
+static void add_partly_free_chunks(const miss *job, run_plan *plan) {
+    uint64_t bytes;
+    cp_chunk *first = most_free_at(job, true, NULL, &bytes);
+    if (first) {
+        first->next = plan->chunks.first;
+        plan->chunks = (chunk_list){first, first->next ? plan->chunks.last : first, plan->chunks.bytes + first->size,
+                                    plan->chunks.count + 1};
+        plan->skipped = first->size - bytes;
+    }
+    if (planned_bytes(plan) < job->request->size)
+        plan->final_chunk = most_free_at(job, false, first, &plan->final_bytes);
 }
 
 /* Continues the lane with the most free bytes at its end, if the free chunks suffice for that. */
@@ -186,7 +237,9 @@ static run_plan plan_run(const miss *job) {
         bool has_room = best.lane->end + best.chunks.bytes <= best.lane->address + best.lane->size;
         if (has_room && planned_bytes(&best) >= job->request->size) return best;
     }
-    return plan_with_free_chunks(job, NULL, (cp_run){0});
+    best = plan_with_free_chunks(job, NULL, (cp_run){0});
+    if (planned_bytes(&best) < job->request->size) add_partly_free_chunks(job, &best);
+    return best;
 }
 
 static uint64_t missing_bytes(const miss *job, const run_plan *plan) {
@@ -201,10 +254,14 @@ static cp_status add_new_chunks(const miss *job, cp_zone zone, uint64_t bytes, r
 }
 
 static cp_status place_in_new_run(cp_space *space, run_plan *plan, cp_block *block) {
-    if (!plan->lane) CP_TRY(cp_lane_open(&space->lanes, plan->chunks.bytes, LANE_ROOM * plan->chunks.bytes, &plan->lane));
+    if (plan->final_chunk) append(&plan->chunks, plan->final_chunk);
+    if (!plan->lane)
+        CP_TRY(cp_lane_open(&space->lanes, plan->chunks.bytes, LANE_ROOM * plan->chunks.bytes, &plan->lane));
     for (cp_chunk *chunk = plan->chunks.first; chunk; chunk = chunk->next)
         CP_TRY(cp_lane_append(&space->lanes, plan->lane, chunk));
-    return cp_run_take(space, plan->start.alias ? plan->start : (cp_run){plan->lane->first, plan->lane->address}, block);
+    return cp_run_take(
+        space, plan->start.alias ? plan->start : (cp_run){plan->lane->first, plan->lane->address + plan->skipped},
+        block);
 }
 
 /* Choosing */
@@ -215,7 +272,7 @@ static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_
     cp_zone zone = cp_zone_of(request->size);
     uint64_t growth = growth_at_home(&job, zone);
     bool may_grow = growth <= job.room && cp_policy_may_grow(&placer->policy, space, job.live, growth);
-    if (may_grow || zone == CP_SMALL || cp_policy_lanes_are_full(space)) return place_at_home(&job, zone, block);
+    if (may_grow || zone != CP_LARGE || cp_policy_lanes_are_full(space)) return place_at_home(&job, zone, block);
 
     run_plan plan = plan_run(&job);
     uint64_t missing = missing_bytes(&job, &plan);
@@ -223,6 +280,7 @@ static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_
     bool worth_it = forced || cp_policy_can_afford(&placer->policy, space, plan.chunks.count * CP_MAP_COST);
     if (missing >= growth || !worth_it) return place_at_home(&job, zone, block);
     CP_TRY(add_new_chunks(&job, zone, missing, &plan));
+    placer->policy.saved += request->size - missing;
     return place_in_new_run(space, &plan, block);
 }
 
@@ -237,7 +295,7 @@ cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *b
         if (status) cp_space_sweep(&placer->space);
         if (plain || !suspect) break;
     } while (cp_backing_fall_back(backing));
-    cp_span *range = status == CP_NO_MEMORY ? best_fit(request, CP_LARGE) : NULL; /* for a small block */
+    cp_span *range = status == CP_NO_MEMORY ? fit_in_any_zone(request) : NULL; /* for a small block */
     return range ? take(&placer->space, range, block) : status;
 }
 
@@ -252,7 +310,8 @@ static cp_status place_partly_on_host(const miss *job, run_plan *plan, uint64_t 
     CP_TRY(add_new_chunks(job, CP_LARGE, CP_MIN(job->room, missing_bytes(job, plan)), plan));
     choose_chunks(job, CP_ON_HOST, plan);
     uint64_t growth = plan->chunks.count ? missing_bytes(job, plan) : growth_at_home(job, CP_ON_HOST);
-    if (growth && space->backing.host_held + growth > budget) return cp_fail(CP_NO_MEMORY, "the overflow budget is used up");
+    if (growth && space->backing.host_held + growth > budget)
+        return cp_fail(CP_NO_MEMORY, "the overflow budget is used up");
     if (!plan->chunks.count) return place_at_home(job, CP_ON_HOST, block);
     CP_TRY(add_new_chunks(job, CP_ON_HOST, growth, plan));
     return place_in_new_run(space, plan, block);

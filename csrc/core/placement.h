@@ -23,5 +23,6 @@ typedef struct {
 cp_status cp_place_cached(cp_placer *placer, const cp_request *request, cp_block *block);
 /* For a request that is not cached. It needs the device's context, and waits for nothing. */
 cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *block);
-/* For a request that the device has no room for. What is missing goes to the host, while that holds at most `budget`. */
+/* For a request that the device has no room for. What is missing goes to the host, while that holds at most `budget`.
+ */
 cp_status cp_place_overflow(cp_placer *placer, cp_request request, uint64_t budget, cp_block *block);

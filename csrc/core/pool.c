@@ -25,7 +25,8 @@ static inline cp_block *new_block(cp_pool *pool, uint64_t size, cp_owner *owner,
     if (cp_heap_reserve(heap, 1)) return NULL;
     cp_block *block = cp_heap_new_record(heap);
     uint64_t rounded = cp_round_up(size, CP_ALIGNMENT);
-    *block = (cp_block){.size = rounded, .owner = owner, .site = site, .thread = cp_thread(), .padding = (uint16_t)(rounded - size)};
+    *block = (cp_block){
+        .size = rounded, .owner = owner, .site = site, .thread = cp_thread(), .padding = (uint16_t)(rounded - size)};
     return block;
 }
 
@@ -38,7 +39,8 @@ static inline void hand_out(cp_pool *pool, cp_block *block, uintptr_t stream) {
     pool->peak_live = CP_MAX(pool->peak_live, pool->placer.live);
     cp_policy_note_block(&pool->placer.policy, block->size, pool->placer.live);
     if (pool->device >= 0) cp_note_thread(pool->device);
-    cp_pool_observe(pool, CP_ALLOCATED, (cp_block_info){block->address, block->size - block->padding, stream, block->site});
+    cp_pool_observe(pool, CP_ALLOCATED,
+                    (cp_block_info){block->address, block->size - block->padding, stream, block->site});
 }
 
 cp_block *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, uint32_t site) {
@@ -112,7 +114,7 @@ static cp_status allocate(cp_pool *pool, uint64_t size, cp_stream_name stream, u
     cp_block *block = new_block(pool, size, NULL, site);
     if (!block) return CP_NO_HOST_MEMORY;
     cp_status status = identify(pool, block, stream);
-    if (!status) status = cp_uses_join_captures(block);
+    if (!status && !block->capture) status = cp_uses_join_captures(block);
     if (!status) status = place(pool, block, attempt);
     if (block->owner) block->owner->references--;
     if (status) {
@@ -174,7 +176,8 @@ static cp_status record(cp_pool *pool, cp_block *block, uint64_t address, cp_str
     if (!block) CP_TRY(cp_pool_find_block(pool, address, &block));
     CP_TRY(cp_uses_add(block, &name, valid_at_free, pool->order.on_host));
     for (const cp_use *use = block->uses; use; use = use->next)
-        if (use->stream && !use->stream->destroyed && use->stream->node.key == cp_stream_key(&name)) mark_if_wanted(use->stream);
+        if (use->stream && !use->stream->destroyed && use->stream->node.key == cp_stream_key(&name))
+            mark_if_wanted(use->stream);
     return CP_OK;
 }
 

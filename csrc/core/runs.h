@@ -34,8 +34,8 @@ typedef struct {
     uint64_t removals; /* as in cp_lanes, when the first of them was found */
 } cp_run_cache;
 
-/* A run of the request's size. An older one always wins, so that a new lane never changes what an earlier step of a loop
- * chooses. */
+/* A run of the request's size. An older one always wins, so that a new lane never changes what an earlier step of a
+ * loop chooses. */
 cp_run cp_run_find(const cp_space *space, cp_run_cache *cache, const cp_request *request);
 /* The run that reaches the lane's end. */
 cp_run cp_run_at_end(const cp_space *space, const cp_lane *lane, const cp_request *request);

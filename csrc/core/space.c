@@ -33,7 +33,7 @@ cp_status cp_space_add(cp_space *space, cp_chunk *chunk, uint64_t address, cp_fr
     }
     cp_backing_set_home(&space->backing, chunk, address);
     cp_span *span = cp_heap_take(&space->heap, cp_heap_range_at(&space->heap, address), address, chunk->size);
-    if (span->segment_zone == CP_SMALL) space->small_held += chunk->size;
+    space->held_in[span->segment_zone] += chunk->size;
     cp_heap_put(&space->heap, span, list, 0);
     return CP_OK;
 }
@@ -42,7 +42,7 @@ cp_status cp_space_allocate(cp_space *space, uint64_t size, cp_zone zone, cp_fre
     cp_chunk *chunk;
     CP_TRY(cp_heap_reserve(&space->heap, 2));
     CP_TRY(cp_backing_allocate(&space->backing, size, &chunk));
-    if (zone == CP_SMALL) space->small_held += size;
+    space->held_in[zone] += size;
     *range = cp_heap_add(&space->heap, chunk->address, size, zone, list);
     return CP_OK;
 }
@@ -62,7 +62,7 @@ void cp_space_put(cp_space *space, cp_block *block, cp_free_list *list) {
 }
 
 cp_span *cp_space_make_hole(cp_space *space, cp_span *span) {
-    if (span->segment_zone == CP_SMALL) space->small_held -= span->size;
+    space->held_in[span->segment_zone] -= span->size;
     span->zone = span->segment_zone;
     return cp_heap_put(&space->heap, span, &space->holes, 0);
 }
@@ -71,8 +71,7 @@ static bool passes(const cp_space *space, const cp_span *span, cp_range_test *te
     return span->list && !cp_is_hole(space, span) && test(context, span);
 }
 
-cp_chunk *cp_space_find_free_chunk(const cp_space *space, uint64_t address, cp_range_test *test,
-                                   const void *context) {
+cp_chunk *cp_space_find_free_chunk(const cp_space *space, uint64_t address, cp_range_test *test, const void *context) {
     const cp_span *range = cp_heap_range_from(&space->heap, address);
     for (; range; range = cp_heap_range_from(&space->heap, cp_end(range))) {
         if (!passes(space, range, test, context)) continue;

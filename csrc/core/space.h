@@ -10,9 +10,9 @@ typedef struct {
     cp_heap heap;
     cp_backing backing;
     cp_lanes lanes;
-    uint64_t limit;      /* 0: none */
-    uint64_t small_held; /* the chunks in segments of the small zone */
-    cp_free_list idle;   /* what any stream may take */
+    uint64_t limit;             /* 0: none */
+    uint64_t held_in[CP_ZONES]; /* the chunks in each zone's segments */
+    cp_free_list idle;          /* what any stream may take */
     cp_free_list holes;
 } cp_space;
 
@@ -42,8 +42,7 @@ void cp_space_put(cp_space *space, cp_block *block, cp_free_list *list);
 
 /* The first chunk at or after `address` that lies wholly in ranges that pass the test, or NULL. It looks only at the
  * ranges at borders, so live blocks cost it nothing. */
-cp_chunk *cp_space_find_free_chunk(const cp_space *space, uint64_t address, cp_range_test *test,
-                                   const void *context);
+cp_chunk *cp_space_find_free_chunk(const cp_space *space, uint64_t address, cp_range_test *test, const void *context);
 /* Releases such chunks until at most `keep` bytes are held, on the device and the host together. No queued work may use
  * the ranges that pass. */
 cp_status cp_space_release(cp_space *space, uint64_t keep, cp_range_test *test, const void *context);

@@ -16,7 +16,8 @@ static bool may_release(const void *context, const cp_span *range) {
 
 bool cp_is_reclaimable(cp_pool *pool, const cp_span *span) {
     if (cp_is_taken(span)) return span->block && span->block->state == CP_PENDING;
-    return span->list && !cp_is_hole(cp_space_of(pool), span) && may_release(&(release_rule){pool, UINT64_MAX, NULL}, span);
+    return span->list && !cp_is_hole(cp_space_of(pool), span) &&
+           may_release(&(release_rule){pool, UINT64_MAX, NULL}, span);
 }
 
 bool cp_pool_has_free_chunk(cp_pool *pool) {

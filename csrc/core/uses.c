@@ -52,7 +52,8 @@ static cp_status add_stream(cp_block *block, const cp_stream_name *name, bool va
     cp_status status = cp_graph_of(stream, ask, graph);
     if (!status || *graph) status = cp_uses_add_graph(block, *graph);
     /* The host writes to its memory at once, whatever the order of the streams. */
-    if (!status && (on_host || stream != own)) status = add(block, stream, NULL, valid_at_free && (ask || stream->lasting));
+    if (!status && (on_host || stream != own))
+        status = add(block, stream, NULL, valid_at_free && (ask || stream->lasting));
     cp_stream_drop(stream);
     return status;
 }
@@ -89,7 +90,8 @@ cp_status cp_uses_join_captures(cp_block *block) {
 
 /* Within a capture, only what one stream both allocated and freed is ordered before that stream's later nodes. */
 static bool is_scratch(const cp_block *block, const cp_graph *capturing) {
-    return block->capture && block->capture->graph == capturing && block->uses && !block->uses->next && !block->untracked;
+    return block->capture && block->capture->graph == capturing && block->uses && !block->uses->next &&
+           !block->untracked;
 }
 
 static bool cover(cp_use *use, bool named) {

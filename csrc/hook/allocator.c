@@ -88,8 +88,9 @@ static bool take_slowly(Block *block, size_t size, cp_stream_name stream, uint32
     room_maker maker = {block->allocator, PyEval_SaveThread(), false};
     cp_status status = cp_registry_pool(block->allocator->registry, block->device, &block->pool);
     if (!status)
-        status = cached_only ? cp_pool_allocate(block->pool, size, stream, site, CP_CACHED_ONLY, &record)
-                             : cp_allocate(block->pool, size, stream, site, (cp_room_maker){make_room, &maker}, &record);
+        status = cached_only
+                     ? cp_pool_allocate(block->pool, size, stream, site, CP_CACHED_ONLY, &record)
+                     : cp_allocate(block->pool, size, stream, site, (cp_room_maker){make_room, &maker}, &record);
     PyEval_RestoreThread(maker.thread);
     block->record = record;
     if (maker.raised) return false;
@@ -210,7 +211,8 @@ static PyObject *record_method(PyObject *object, PyObject *arguments) {
      * and has no context yet, its streams cannot be asked without making one. */
     int current = handle <= CU_STREAM_PER_THREAD_HANDLE ? cp_calling_device() : stream_device;
     if (!status && (current == -1 ? stream_device > 0 : current != stream_device))
-        status = cp_pool_record(pool, record, address, (cp_stream_name){handle, current, .any_stream = current < 0}, false);
+        status =
+            cp_pool_record(pool, record, address, (cp_stream_name){handle, current, .any_stream = current < 0}, false);
     PyEval_RestoreThread(thread);
     return PyLong_FromLong(status);
 }

@@ -67,7 +67,8 @@ static void replace(PyObject **slot, PyObject *value) {
 static PyObject *bind_streams(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *current_stream, *stream_lasts, *is_python_thread, *null_stream;
     unsigned long long null_handle;
-    if (!PyArg_ParseTuple(arguments, "OOOOK", &current_stream, &stream_lasts, &is_python_thread, &null_stream, &null_handle))
+    if (!PyArg_ParseTuple(arguments, "OOOOK", &current_stream, &stream_lasts, &is_python_thread, &null_stream,
+                          &null_handle))
         return NULL;
     replace(&cp_cupy.current_stream, current_stream);
     replace(&cp_cupy.stream_lasts, stream_lasts);

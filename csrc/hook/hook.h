@@ -37,8 +37,8 @@ typedef struct {
 
 /* What is known of CuPy. */
 typedef struct {
-    PyObject *current_stream; /* (device) -> a stream, or None for the legacy one */
-    PyObject *stream_lasts;   /* (stream) -> whether its destruction will be announced */
+    PyObject *current_stream;   /* (device) -> a stream, or None for the legacy one */
+    PyObject *stream_lasts;     /* (stream) -> whether its destruction will be announced */
     PyObject *is_python_thread; /* () -> whether Python started the calling thread */
     PyObject *null_stream;
     uintptr_t null_handle; /* what handle 0 means when it is current */
@@ -59,7 +59,8 @@ extern PyMethodDef cp_cupy_functions[];
 
 /* CuPy's current device. That is device 0 in a thread that has no context yet, or -1 if device 0 has none either. */
 int cp_calling_device(void);
-/* Names the current stream of `device`, and gives a new reference to its object, or NULL. False with an exception set. */
+/* Names the current stream of `device`, and gives a new reference to its object, or NULL. False with an exception set.
+ */
 bool cp_current_stream(int device, cp_stream_name *name, PyObject **object);
 /* Fills in `lasting`, which the quick way does not need. */
 bool cp_find_out_if_lasting(cp_stream_name *name, PyObject *object);

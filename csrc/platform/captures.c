@@ -101,7 +101,8 @@ static void discard(capture *entry) {
 
 static cp_status prepare(capture *entry, const cp_stream_name *name, uint64_t group) {
     CP_TRY(cp_stream_find(name, true, &entry->stream));
-    if (entry->stream->blocking) CP_TRY(cp_stream_find(&(cp_stream_name){.device = name->device}, true, &entry->legacy));
+    if (entry->stream->blocking)
+        CP_TRY(cp_stream_find(&(cp_stream_name){.device = name->device}, true, &entry->legacy));
     entry->thread = cp_thread();
     entry->graph = find_graph(group, 0, 0);
     return entry->graph ? CP_OK : CP_NO_HOST_MEMORY;

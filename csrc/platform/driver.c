@@ -166,7 +166,7 @@ void *cp_primary_context(int device) { return atomic_load_explicit(&contexts[dev
 
 cp_status cp_enter(cp_scope *scope, int device) {
     *scope = (cp_scope){.mode = CU_CAPTURE_MODE_RELAXED};
-    if (!device_count) return CP_OK; /* pageable memory needs no driver */
+    if (!cp_device_count()) return CP_OK; /* pageable memory needs no driver */
     CP_TRY(CU(ThreadExchangeStreamCaptureMode, &scope->mode));
     scope->relaxed = true;
     if (device < 0) return CP_OK;

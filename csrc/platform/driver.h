@@ -75,14 +75,14 @@ typedef struct {
     X(MemMap, , (uint64_t, size_t, size_t, uint64_t, uint64_t))                                                        \
     X(MemUnmap, , (uint64_t, size_t))                                                                                  \
     X(MemSetAccess, , (uint64_t, size_t, const cu_access *, size_t))                                                   \
-    X(PointerGetAttribute, , (void *, int, uint64_t)) \
-    X(MemcpyHtoDAsync, _v2, (uint64_t, const void *, size_t, uintptr_t)) \
-    X(MemcpyDtoHAsync, _v2, (void *, uint64_t, size_t, uintptr_t)) \
-    X(MemcpyDtoDAsync, _v2, (uint64_t, uint64_t, size_t, uintptr_t)) \
-    X(StreamCreate, , (uintptr_t *, unsigned)) \
-    X(StreamDestroy, _v2, (uintptr_t)) \
-    X(StreamSynchronize, , (uintptr_t)) \
-    X(StreamGetFlags, , (uintptr_t, unsigned *)) \
+    X(PointerGetAttribute, , (void *, int, uint64_t))                                                                  \
+    X(MemcpyHtoDAsync, _v2, (uint64_t, const void *, size_t, uintptr_t))                                               \
+    X(MemcpyDtoHAsync, _v2, (void *, uint64_t, size_t, uintptr_t))                                                     \
+    X(MemcpyDtoDAsync, _v2, (uint64_t, uint64_t, size_t, uintptr_t))                                                   \
+    X(StreamCreate, , (uintptr_t *, unsigned))                                                                         \
+    X(StreamDestroy, _v2, (uintptr_t))                                                                                 \
+    X(StreamSynchronize, , (uintptr_t))                                                                                \
+    X(StreamGetFlags, , (uintptr_t, unsigned *))                                                                       \
     X(StreamGetId, , (uintptr_t, uint64_t *))                                                                          \
     X(StreamQuery, , (uintptr_t))                                                                                      \
     X(StreamWaitEvent, , (uintptr_t, void *, unsigned))                                                                \

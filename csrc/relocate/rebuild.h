@@ -13,5 +13,6 @@ bool cp_is_in_use(cp_pool *pool, const cp_span *span);
 uint64_t cp_bytes_in_use(cp_pool *pool, const cp_chunk *chunk, cp_span *near);
 /* The GPU must be idle, and every span that is in use must be taken. Those spans stay valid.
  *
- * A failure loses no data. If the status is CP_UNMAPPED, the data is in chunks that cp_backing_repair has yet to map. */
+ * A failure loses no data. If the status is CP_UNMAPPED, the data is in chunks that cp_backing_repair has yet to map.
+ */
 cp_status cp_rebuild(cp_pool *pool, cp_chunk *old, cp_span *near, cp_layout plan);

@@ -13,7 +13,8 @@ void cp_pool_shortfall(cp_pool *pool, uint64_t size, cp_shortfall *shortfall) {
     shortfall->room_on_host = cp_excess(now.overflow, now.host_bytes);
 }
 
-/* Too little room, a capture or a lack of host chunks is one more reason for the shortage. Any other failure is news. */
+/* Too little room, a capture or a lack of host chunks is one more reason for the shortage. Any other failure is news.
+ */
 static cp_status ignore_obstacle(cp_status status) {
     return cp_is_shortage(status) || status == CP_CAPTURING || status == CP_NO_HOST_MEMORY ? CP_OK : status;
 }

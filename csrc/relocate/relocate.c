@@ -122,7 +122,8 @@ static cp_status move_blocks(cp_pool *pool, const uint64_t *addresses, size_t co
     if (to_host) CP_TRY(cp_host_chunks_test(&pool->placer.host, cp_space_of(pool), true));
     for (size_t i = 0; i < count; i++) {
         CP_TRY(cp_pool_find_block(pool, addresses[i], &block));
-        for (cp_span *piece = block->pieces; piece; piece = piece->next_piece) CP_TRY(move_span(pool, piece, to_host, false));
+        for (cp_span *piece = block->pieces; piece; piece = piece->next_piece)
+            CP_TRY(move_span(pool, piece, to_host, false));
     }
     CP_FOR_EACH_SPAN (span, &cp_space_of(pool)->heap)
         if (!count && cp_is_in_use(pool, span)) CP_TRY(move_span(pool, span, to_host, true));
@@ -171,7 +172,8 @@ static cp_status take_scratch(cp_pool *pool, cp_block **blocks) {
         if (!span->list || !cp_is_in_use(pool, span)) continue;
         CP_TRY(cp_heap_reserve(heap, 2));
         cp_block *block = cp_heap_new_record(heap);
-        *block = (cp_block){.size = span->size, .owner = cp_owner_of(span->list), .state = CP_CAPTURED, .next = *blocks};
+        *block =
+            (cp_block){.size = span->size, .owner = cp_owner_of(span->list), .state = CP_CAPTURED, .next = *blocks};
         *blocks = block;
         span = block->pieces = cp_heap_take(heap, span, span->address, span->size);
         span->block = block;

@@ -10,7 +10,7 @@ static void (*_Atomic read_observer)(size_t);
 
 /* The caller may reuse a pageable source as soon as the call returns. */
 static CUresult stage(struct transfer *transfer) {
-    if (!sim_options.data && sim_is_device_address(transfer->to.address)) {
+    if (!sim_options.data && !transfer->probes && sim_is_device_address(transfer->to.address)) {
         transfer->from = transfer->to; /* nothing is kept, so only the destination's check matters */
         return CUDA_SUCCESS;
     }

@@ -44,7 +44,8 @@ const char *cp_list_check(const cp_free_list *list) {
             if (column_set != (index->classes[bin] != NULL) || row_set != (columns != 0))
                 return "a bitmap disagrees with its classes";
         }
-        for (const cp_span *range = cp_list_descend(list, zone, NULL); range; range = cp_list_descend(list, zone, range)) {
+        for (const cp_span *range = cp_list_descend(list, zone, NULL); range;
+             range = cp_list_descend(list, zone, range)) {
             if (range->list != list || range->zone != zone) return "a list holds a span that is not its own";
             bytes += range->size;
         }
@@ -57,7 +58,8 @@ const char *cp_list_check(const cp_free_list *list) {
 static const char *check_mappings(const cp_backing *backing, const cp_chunk *chunk, size_t *aliases) {
     size_t homes = 0;
     for (const cp_mapping *mapping = chunk->mappings; mapping; mapping = mapping->next) {
-        if (mapping->state != CP_USABLE && !backing->needs_repair) return "a mapping is unusable, and no repair is owed";
+        if (mapping->state != CP_USABLE && !backing->needs_repair)
+            return "a mapping is unusable, and no repair is owed";
         homes += !mapping->lane && mapping->address == chunk->address;
         *aliases += mapping->lane != NULL;
         for (const cp_mapping *other = mapping->next; other; other = other->next)

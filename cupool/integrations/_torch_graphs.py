@@ -34,7 +34,9 @@ def watch_captures(graph_type: Any, current_stream: Callable[[], Any]) -> None:
         graph._cupool_group = _group_of(arguments[0] if arguments else options.get("pool"))
         name = stream.cuda_stream, stream.device_index
         try:
-            _open[key] = _Capture(weakref.ref(graph, functools.partial(_close, key)), lib.cp_announced_stream_key(*name))
+            _open[key] = _Capture(
+                weakref.ref(graph, functools.partial(_close, key)), lib.cp_announced_stream_key(*name)
+            )
             check(lib.cp_announce_capture(*name, False, graph._cupool_group))
             result = begin(graph, *arguments, **options)
         except BaseException:

@@ -48,7 +48,7 @@ class CupoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
         libraries: Iterable[str] = ("cupy",),
         trace: bool = False,
         move_budget: float = DEFAULT_MOVE_BUDGET,
-        compact: str = "auto",
+        compact: str | None = None,
         overflow: Size | None = None,
     ) -> None:
         self._backend = backend

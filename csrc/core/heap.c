@@ -219,6 +219,8 @@ cp_span *cp_heap_split(cp_heap *heap, cp_span *span, uint64_t address) {
 cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t freed_at) {
     CP_ASSERT(cp_is_taken(span));
     cp_span *before = span->previous, *after = span->next;
+    cp_prefetch(before);
+    cp_prefetch(after);
     bool joins_before = before->list == list && before->zone == span->zone;
     bool joins_after = after->list == list && after->zone == span->zone;
     if (!joins_before && !joins_after) {

@@ -45,6 +45,11 @@ typedef struct {
 
 #define CP_FOR_EACH_SPAN(span, heap) for (cp_span *span = (heap)->ring.next; span != &(heap)->ring; span = span->next)
 
+/* A record takes two cache lines. */
+static inline void cp_prefetch(const void *record) {
+    __builtin_prefetch(record, 1);
+    __builtin_prefetch((const char *)record + 64, 1);
+}
 static inline uint64_t cp_end(const cp_span *span) { return span->address + span->size; }
 static inline bool cp_is_taken(const cp_span *span) { return !span->list && !span->is_edge; }
 static inline bool cp_is_whole_segment(const cp_span *span) { return span->previous->is_edge && span->next->is_edge; }

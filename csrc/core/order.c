@@ -58,18 +58,9 @@ static void dispose_of(cp_order *order, cp_block *block) {
     }
 }
 
-static void note_free(cp_order *order, cp_block *block) {
+void cp_order_free(cp_order *order, cp_block *block) {
     block->freed_at = ++order->tick;
     block->owner->live_bytes -= block->size;
-}
-
-void cp_order_free_to_owner(cp_order *order, cp_block *block) {
-    note_free(order, block);
-    put(order, block, block->owner);
-}
-
-void cp_order_free(cp_order *order, cp_block *block) {
-    note_free(order, block);
     for (const cp_use *use = block->uses; use; use = use->next)
         if (use->stream) order->devices |= cp_bit(use->stream->device);
     if (block->is_scratch)

@@ -44,8 +44,6 @@ static inline cp_free_list *cp_order_fresh_list(cp_order *order, cp_owner *owner
 
 /* The second half of a free. It makes no CUDA call. */
 void cp_order_free(cp_order *order, cp_block *block);
-/* The same for a block that nothing but its owner has used. */
-void cp_order_free_to_owner(cp_order *order, cp_block *block);
 
 /* None of these waits. Those that give a bool tell whether they made any memory free. */
 

@@ -6,16 +6,11 @@
 
 #define MOST_BYTES ((uint64_t)1 << 55) /* so that no sum of sizes overflows */
 
-/* The stream's owner, with the pool locked, if nothing but the heap needs attention. */
-static inline cp_owner *try_lock(cp_pool *pool, uintptr_t stream) {
-    if (pool->generation != cp_generation || pool->device < 0 || pthread_mutex_trylock(&pool->lock)) return NULL;
-    bool busy = pool->may_reset | pool->lost | pool->owes_trim | pool->owes_shrink | cp_backing_of(pool)->needs_repair;
-    cp_stream_name name = {.handle = stream, .device = pool->device};
-    cp_owner *owner = busy || cp_open_captures ? NULL : cp_owners_peek(&pool->order.owners, cp_stream_key(&name));
-    bool may_capture = stream > CU_STREAM_LEGACY_HANDLE;
-    if (owner && may_capture && (pool->in_driver || owner->stream->foreign || cp_is_capturing(stream))) owner = NULL;
-    if (!owner) cp_pool_unlock(pool);
-    return owner;
+/* Whether a call on this stream needs nothing but the heap. */
+static inline bool is_routine(const cp_pool *pool, const cp_stream *stream) {
+    if (!pool->routine || cp_open_captures) return false;
+    if (stream->handle == CU_STREAM_LEGACY_HANDLE) return true;
+    return cp_may_call_cuda() && !pool->in_driver && !stream->foreign && !cp_is_capturing(stream->handle);
 }
 
 /* Allocating */
@@ -43,19 +38,39 @@ static inline void hand_out(cp_pool *pool, cp_block *block, uintptr_t stream) {
                     (cp_block_info){block->address, block->size - block->padding, stream, block->site});
 }
 
-cp_block *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, uint32_t site) {
-    cp_owner *owner = size < MOST_BYTES ? try_lock(pool, stream) : NULL;
-    if (!owner) return NULL;
+/* If the latest block has been freed and nothing else has happened, the same request would find the same place. */
+static inline cp_block *take_latest_again(cp_pool *pool, uint64_t size, cp_owner *owner, uint32_t site) {
+    cp_block *block = pool->latest;
+    if (!block || block != pool->freed || block->next || block->uses || block->untracked || block->is_lost) return NULL;
+    bool same = block->size - block->padding == size && block->owner == owner && block->thread == cp_thread() &&
+                block->site == site;
+    if (!same || !atomic_compare_exchange_strong(&pool->freed, &block, NULL)) return NULL;
+    cp_policy_note_block(&pool->placer.policy, block->size, pool->placer.live);
+    return block;
+}
+
+static inline cp_block *take_cached(cp_pool *pool, uint64_t size, cp_owner *owner, uintptr_t stream, uint32_t site) {
+    cp_pool_finish_frees(pool);
     cp_block *block = new_block(pool, size, owner, site);
-    if (block) {
-        cp_request request = {.size = block->size, .lists = {&owner->list, &cp_space_of(pool)->idle}};
-        if (cp_place_cached(&pool->placer, &request, block) == CP_OK) {
-            pool->hits++;
-            hand_out(pool, block, stream);
-        } else {
-            cp_heap_drop_record(&cp_space_of(pool)->heap, block);
-            block = NULL;
-        }
+    if (!block) return NULL;
+    cp_request request = {.size = block->size, .lists = {&owner->list, &cp_space_of(pool)->idle}};
+    if (cp_place_cached(&pool->placer, &request, block)) {
+        cp_heap_drop_record(&cp_space_of(pool)->heap, block);
+        return NULL;
+    }
+    hand_out(pool, block, stream);
+    return pool->latest = block;
+}
+
+cp_block *cp_pool_try_allocate(cp_pool *pool, uint64_t size, uintptr_t stream, uint32_t site) {
+    if (size >= MOST_BYTES || pool->generation != cp_generation || pthread_mutex_trylock(&pool->lock)) return NULL;
+    cp_stream_name name = {.handle = stream, .device = pool->device};
+    cp_owner *owner = cp_owners_peek(&pool->order.owners, cp_stream_key(&name));
+    cp_block *block = NULL;
+    if (owner && is_routine(pool, owner->stream)) {
+        block = take_latest_again(pool, size, owner, site);
+        if (!block) block = take_cached(pool, size, owner, stream, site);
+        pool->hits += block != NULL;
     }
     cp_pool_unlock(pool);
     return block;
@@ -140,18 +155,16 @@ cp_status cp_pool_allocate(cp_pool *pool, uint64_t size, cp_stream_name stream, 
 
 /* Freeing */
 
-bool cp_pool_try_free(cp_pool *pool, cp_block *block, uintptr_t stream) {
-    cp_owner *owner = stream <= CU_STREAM_LEGACY_HANDLE || cp_may_call_cuda() ? try_lock(pool, stream) : NULL;
-    if (!owner) return false;
-    bool simple = block->owner == owner && !block->uses && !block->untracked &&
-                  cp_pool_spare_bytes(pool) + block->size <= pool->placer.policy.cache_limit;
-    if (simple) {
-        block->freed_on = stream;
-        cp_pool_note_free(pool, block);
-        cp_order_free_to_owner(&pool->order, block);
-    }
-    cp_pool_unlock(pool);
-    return simple;
+bool cp_pool_try_free(cp_pool *pool, cp_block *block, uintptr_t handle) {
+    const cp_stream *stream = block->owner->stream;
+    if (!stream || !stream->lasting || stream->destroyed || block->uses || block->untracked) return false;
+    cp_stream_name name = {.handle = handle, .device = pool->device};
+    if (pool->generation != cp_generation || stream->node.key != cp_stream_key(&name) || !is_routine(pool, stream))
+        return false;
+    cp_prefetch(block->pieces); /* among many blocks it is cold, and arrives while the caller goes on */
+    block->freed_on = handle;
+    cp_pool_queue_free(pool, block, true);
+    return true;
 }
 
 static bool try_to_check_context(cp_pool *pool) {
@@ -164,7 +177,7 @@ void cp_pool_free(cp_pool *pool, cp_block *block, const cp_stream_name *streams,
     bool ask = cp_may_call_cuda() && !pool->in_driver;
     block->freed_on = count ? streams->handle : block->owner->stream ? block->owner->stream->handle : 0;
     cp_uses_end(block, streams, count, pool->order.on_host, ask && try_to_check_context(pool));
-    cp_pool_queue_free(pool, block);
+    cp_pool_queue_free(pool, block, false);
     if (!ask || pthread_mutex_trylock(&pool->lock)) return;
     cp_pool_finish_frees(pool);
     if ((pool->owes_trim || pool->owes_shrink) && !cp_pool_check_context(pool)) cp_pool_catch_up(pool);

@@ -5,7 +5,7 @@ _Atomic(uint32_t (*)(void)) cp_site_of_caller;
 
 /* Frees */
 
-void cp_pool_note_free(cp_pool *pool, const cp_block *block) {
+static void note_free(cp_pool *pool, const cp_block *block) {
     pool->placer.live -= block->size;
     cp_block_info info = {block->address, block->size - block->padding, block->freed_on, block->site};
     cp_pool_observe(pool, CP_FREED, info);
@@ -13,6 +13,7 @@ void cp_pool_note_free(cp_pool *pool, const cp_block *block) {
 
 void cp_pool_finish_frees(cp_pool *pool) {
     if (!pool->freed) return;
+    pool->latest = NULL;
     cp_block *oldest = NULL;
     for (cp_block *block = atomic_exchange(&pool->freed, NULL), *next; block; block = next) {
         next = block->next;
@@ -21,15 +22,17 @@ void cp_pool_finish_frees(cp_pool *pool) {
     }
     for (cp_block *block = oldest, *next; block; block = next) {
         next = block->next;
-        cp_pool_note_free(pool, block);
+        note_free(pool, block);
         cp_order_free(&pool->order, block);
     }
     if (cp_pool_spare_bytes(pool) > pool->placer.policy.cache_limit) pool->owes_shrink = true;
 }
 
-void cp_pool_queue_free(cp_pool *pool, cp_block *block) {
-    block->next = pool->freed;
-    while (!atomic_compare_exchange_weak(&pool->freed, &block->next, block)) continue;
+void cp_pool_queue_free(cp_pool *pool, cp_block *block, bool may_wait) {
+    cp_block *before = pool->freed;
+    do block->next = before;
+    while (!atomic_compare_exchange_weak(&pool->freed, &before, block));
+    if (may_wait && !before && !cp_observer) return;
     if (pthread_mutex_trylock(&pool->lock) == 0) cp_pool_unlock(pool);
 }
 
@@ -38,6 +41,10 @@ void cp_pool_queue_free(cp_pool *pool, cp_block *block) {
 void cp_pool_unlock(cp_pool *pool) {
     do {
         cp_pool_finish_frees(pool);
+        bool owes = pool->owes_trim | pool->owes_shrink | cp_backing_of(pool)->needs_repair;
+        bool routine = !owes && !pool->may_reset && !pool->lost && pool->device >= 0 &&
+                       pool->placer.policy.cache_limit == UINT64_MAX;
+        atomic_store_explicit(&pool->routine, routine, memory_order_relaxed);
         pthread_mutex_unlock(&pool->lock);
     } while (pool->freed && pthread_mutex_trylock(&pool->lock) == 0);
 }
@@ -50,6 +57,7 @@ static cp_status repair(cp_pool *pool) {
 cp_status cp_pool_lock(cp_pool *pool) {
     if (pool->generation != cp_generation) return cp_fail_forked();
     pthread_mutex_lock(&pool->lock);
+    pool->latest = NULL;
     cp_pool_finish_frees(pool);
     if (cp_backing_of(pool)->needs_repair && cp_may_call_cuda() && !cp_pool_check_context(pool)) repair(pool);
     return CP_OK;

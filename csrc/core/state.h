@@ -12,6 +12,8 @@ struct cp_pool {
     unsigned generation;
     int device; /* -1 for host memory */
     _Atomic(cp_block *) freed;
+    cp_block *latest;     /* the block of the last call, if that was a hit */
+    atomic_bool routine;  /* as of the last unlock, a hit and its free need nothing but the heap */
     atomic_int in_driver; /* the threads that are getting or releasing memory, or waiting for the GPU */
     bool may_reset;       /* the context may be reset at any time */
     bool lost;            /* it was */
@@ -45,13 +47,12 @@ cp_status cp_pool_lock(cp_pool *pool);
 /* For whatever may get or release memory. It also fails if the context was reset. */
 cp_status cp_pool_lock_to_change(cp_pool *pool);
 void cp_pool_unlock(cp_pool *pool);
-/* Hands a block whose uses have ended to the lock's holder, or frees it now if there is none. */
-void cp_pool_queue_free(cp_pool *pool, cp_block *block);
+/* Hands a block whose uses have ended to the lock's holder, or frees it now if there is none. With `may_wait`, one
+ * block may be left for the next holder. */
+void cp_pool_queue_free(cp_pool *pool, cp_block *block, bool may_wait);
 
 /* The rest need the lock. */
 
-/* Counts the block as no longer live. */
-void cp_pool_note_free(cp_pool *pool, const cp_block *block);
 void cp_pool_finish_frees(cp_pool *pool);
 cp_status cp_pool_check_context(cp_pool *pool);
 /* The device whose context the pool's calls need; -1 for none. */

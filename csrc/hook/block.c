@@ -38,7 +38,7 @@ static int current_streams(const Block *block, cp_stream_name streams[2], PyObje
 }
 
 static void give_back(Block *block, cp_block *record) {
-    __builtin_prefetch(record, 1); /* among many blocks it is cold, and asking CuPy takes as long as fetching it */
+    cp_prefetch(record); /* among many blocks it is cold, and asking CuPy takes as long as fetching it */
     cp_stream_name streams[2];
     PyObject *objects[2];
     int count = current_streams(block, streams, objects);

@@ -44,7 +44,7 @@ static bool told_to_fail(void) {
 
 void *cp_new(size_t size) {
     bool huge = size == CP_PAGE;
-    void *memory = told_to_fail() ? NULL : aligned_alloc(huge ? size : 64, cp_round_up(size, 64));
+    void *memory = told_to_fail() ? NULL : aligned_alloc(huge ? size : 128, cp_round_up(size, 128));
     if (memory && huge) madvise(memory, size, MADV_HUGEPAGE); /* only advice */
     if (memory) return memset(memory, 0, size);
     cp_fail(CP_NO_HOST_MEMORY, "out of host memory for cupool's own records (%zu bytes)", size);

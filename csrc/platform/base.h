@@ -52,8 +52,8 @@ static inline bool cp_is_shortage(cp_status status) {
     return status == CP_NO_MEMORY || status == CP_TOO_LARGE || status == CP_UNSUPPORTED;
 }
 
-/* Zeroed and aligned to a cache line, or on a huge page if it is exactly one; released with free(). On failure, NULL
- * with cp_error() set. */
+/* Zeroed and aligned to a pair of cache lines, or on a huge page if it is exactly one; released with free(). On
+ * failure, NULL with cp_error() set. */
 void *cp_new(size_t size);
 
 /* Rises in the child at every fork. What was made under an earlier value must not be touched: its locks may be held

@@ -15,7 +15,7 @@ static inline void *cp_record_at(const cp_node *node, size_t offset) {
 #define CP_RECORD(node, type, member) ((type *)cp_record_at(node, offsetof(type, member)))
 
 static inline bool cp_is_before(const cp_node *node, uint64_t key, uint64_t tie) {
-    return node->key != key ? node->key < key : node->tie < tie;
+    return (node->key < key) | ((node->key == key) & (node->tie < tie)); /* a branch here would be mispredicted */
 }
 
 static inline uint64_t cp_priority(const cp_node *node) {

@@ -19,6 +19,7 @@ from cupy.cuda import runtime
 
 import cupool
 from cupool import sim
+from cupool._alloc.base import allocators
 from cupool._native import core, ffi, lib
 
 MIB = 2**20
@@ -28,10 +29,21 @@ MODES = (runtime.streamCaptureModeRelaxed, runtime.streamCaptureModeThreadLocal,
 UNREAD = 255
 MOST_SAMPLES = 512
 LOG_BYTES = 16 * MIB
+DRIVER = ctypes.CDLL("libcuda.so.1")
 
 
 def host_bytes(address, size):
     return numpy.frombuffer((ctypes.c_ubyte * size).from_address(address), numpy.uint8)
+
+
+def clear_the_stage():
+    """Takes back what earlier tests have cached. A shortage would do that later, under the feet of a count of bytes."""
+    sim.drain()
+    gc.collect()
+    core.close_orphans()
+    for pool in allocators():
+        for handle in pool._handles().values():
+            lib.cp_pool_trim(handle, ffi.NULL)
 
 
 class Lane:
@@ -41,7 +53,7 @@ class Lane:
         self.kind, self.device = kind, device
         self.thread = ThreadPoolExecutor(1) if threaded else None
         with cupy.cuda.Device(device), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            if kind == "external":
+            if kind in ("external", "library"):
                 self.stream = cupy.cuda.ExternalStream(runtime.streamCreateWithFlags(1), device)
             elif kind in ("legacy", "per_thread"):
                 self.stream = cupy.cuda.Stream.null if kind == "legacy" else cupy.cuda.Stream.ptds
@@ -73,6 +85,8 @@ class Lane:
         """The stream's work keeps running."""
         if self.kind == "external":
             runtime.streamDestroy(self.stream.ptr)
+        if self.kind == "library":  # which tells CuPy nothing
+            assert not DRIVER.cuStreamDestroy_v2(ctypes.c_void_p(self.stream.ptr))
         if self.thread:
             self.thread.shutdown()
         self.stream = None
@@ -98,18 +112,18 @@ class Block:
     home: Lane | None  # where it is read after each step; None until it has been written
     written: object = None
     graph: Graph | None = None  # the graph that writes it
+    pinned: bool = False
 
 
-class Program:
-    def __init__(self, backend, around_pool=contextlib.nullcontext, **options):
-        """`around_pool()` is entered around each call into the pool."""
-        self.pinned, self.around_pool = backend == "pinned", around_pool
+class CheckedProgram:
+    """The streams and the data of a program, on whatever pool."""
+
+    def __init__(self):
         self.scratch = runtime.hostAlloc(256 * MOST_SAMPLES + LOG_BYTES, runtime.hostAllocPortable)
         self.log_address = self.scratch + 256 * MOST_SAMPLES
         host_bytes(self.scratch, 256 * MOST_SAMPLES)[:] = numpy.repeat(numpy.arange(256), MOST_SAMPLES)
         self.log, self.logged = host_bytes(self.log_address, LOG_BYTES), 0
         self.before = self.resources()
-        self.pool = cupool.PinnedMemoryPool(**options) if self.pinned else cupool.MemoryPool(backend, **options)
         self.values = itertools.cycle(range(1, UNREAD))
         self.lanes, self.blocks, self.graphs, self.reads, self.capture = [], [], [], [], None
 
@@ -119,13 +133,9 @@ class Program:
         others = {"pinned": sim.pinned_bytes(), "host": sim.host_bytes(), "addresses": sim.reserved_address_bytes()}
         return {**sim.live_objects(), **held, **others}
 
-    def part(self, device):
-        return self.pool if self.pinned else self.pool.device(device)
-
-    def blocks_on(self, device):
-        return [block for block in self.blocks if self.pinned or block.origin.device == device]
-
-    # What a correct program may do
+    def leaks(self):
+        left = {name: count - self.before[name] for name, count in self.resources().items()}
+        return {name: count for name, count in left.items() if count > 0}
 
     def captures(self, lane):
         return bool(self.capture) and any(lane.identity == member.identity for member in self.capture.lanes)
@@ -138,24 +148,11 @@ class Program:
     def runs(self, lane):
         return not self.captures(lane) and not self.is_barred(lane)
 
-    def may_read(self, block, lane):
-        if block.graph:
-            return block.graph is self.capture and lane.identity == block.origin.identity
-        return block.home is not None and not self.is_barred(lane)
-
-    def may_free(self, block, lane):
-        """A graph's input may go only during the capture, and where the pool can tell that the two are related."""
-        holders = [graph for graph in self.graphs if block in graph.inputs]
-        if holders != [self.capture]:
-            return not holders
-        return self.captures(lane) or self.capture.lanes[0].thread in (lane.thread, block.origin.thread)
-
-    # Data
-
     @staticmethod
     def samples(block):
         """Runs of (address, pitch, count): the block's ends, and a grid that other blocks on its memory would share."""
         start, pitch = block.pointer.ptr, 512 if block.size <= 2**15 else 2**14 if block.size <= MIB else 2**18
+        pitch = pitch if block.size <= 32 * MIB else 2 * MIB
         grid = range(-(-start // pitch) * pitch, start + block.size, pitch)
         return [(start, max(block.size - 1, 1), 1 + (block.size > 1)), (grid.start, pitch, len(grid))]
 
@@ -166,7 +163,7 @@ class Program:
 
     def write(self, block, lane):
         for address, pitch, count in self.samples(block):
-            if self.pinned:
+            if block.pinned:
                 host_bytes(address, (count - 1) * pitch + 1)[::pitch] = block.value
             else:
                 source = self.scratch + block.value * MOST_SAMPLES
@@ -179,6 +176,55 @@ class Program:
             runtime.memcpy2DAsync(target, 1, address, pitch, 1, count, runtime.memcpyDefault, lane.stream.ptr)
             reads = self.capture.reads if self.captures(lane) else self.reads
             reads.append((slot, count, block.value, f"{block.size} bytes at {block.pointer.ptr:#x} on the {lane}"))
+
+    def queue_launch(self, graph, lane):
+        lane.run(graph.executable.launch, lane.stream)
+        for source, count, value, what in graph.reads:  # the next launch overwrites the graph's own slots
+            slot = self.new_slot(count)
+            copy = self.log_address + slot, self.log_address + source, count, runtime.memcpyDefault, lane.stream.ptr
+            lane.run(runtime.memcpyAsync, *copy)
+            self.reads.append((slot, count, value, f"{what}, in a graph"))
+
+    def compare_reads(self):
+        waiting = []
+        for read in self.reads:
+            slot, count, value, what = read
+            seen = self.log[slot : slot + count].tobytes()
+            if seen[:1] == bytes([UNREAD]):
+                waiting.append(read)
+            else:
+                assert seen == bytes([value]) * count, f"a read of {what} gave {set(seen)}, not {value}"
+        self.reads = waiting
+
+
+class Program(CheckedProgram):
+    """One that keeps cupool's rules, on one of its pools."""
+
+    def __init__(self, backend, around_pool=contextlib.nullcontext, **options):
+        """`around_pool()` is entered around each call into the pool."""
+        super().__init__()
+        self.pinned, self.around_pool = backend == "pinned", around_pool
+        self.pool = cupool.PinnedMemoryPool(**options) if self.pinned else cupool.MemoryPool(backend, **options)
+
+    def part(self, device):
+        return self.pool if self.pinned else self.pool.device(device)
+
+    def blocks_on(self, device):
+        return [block for block in self.blocks if self.pinned or block.origin.device == device]
+
+    # What a correct program may do
+
+    def may_read(self, block, lane):
+        if block.graph:
+            return block.graph is self.capture and lane.identity == block.origin.identity
+        return block.home is not None and not self.is_barred(lane)
+
+    def may_free(self, block, lane):
+        """A graph's input may go only during the capture, and where the pool can tell that the two are related."""
+        holders = [graph for graph in self.graphs if block in graph.inputs]
+        if holders != [self.capture]:
+            return not holders
+        return self.captures(lane) or self.capture.lanes[0].thread in (lane.thread, block.origin.thread)
 
     # Steps
 
@@ -210,7 +256,7 @@ class Program:
         self.call(lane, self.pool.record_stream, block.pointer, lane.stream)
 
     def allocate(self, lane, size):
-        block = Block(self.call(lane, self.pool.malloc, size), size, next(self.values), lane, lane)
+        block = Block(self.call(lane, self.pool.malloc, size), size, next(self.values), lane, lane, pinned=self.pinned)
         self.blocks.append(block)
         lane.run(self.write, block, lane)
         if self.captures(lane) and not self.pinned:
@@ -260,35 +306,19 @@ class Program:
             self.record(block, lane)
         for event in [*graph.ready, graph.home and graph.home.mark()]:
             lane.wait(event)
-        lane.run(graph.executable.launch, lane.stream)
-        for source, count, value, what in graph.reads:  # the next launch overwrites the graph's own slots
-            slot = self.new_slot(count)
-            copy = self.log_address + slot, self.log_address + source, count, runtime.memcpyDefault, lane.stream.ptr
-            lane.run(runtime.memcpyAsync, *copy)
-            self.reads.append((slot, count, value, f"{what}, in a graph"))
+        self.queue_launch(graph, lane)
         graph.home, written = lane, lane.mark()
         for block in outputs:
             block.home, block.written = lane, written
 
     def drop_graph(self, graph):
         self.graphs.remove(graph)
-        graph.executable = None
+        graph.executable = graph.ready = None
         for block in self.blocks:
             if block.graph is graph:
                 block.graph = None
 
     # Checks
-
-    def compare_reads(self):
-        waiting = []
-        for read in self.reads:
-            slot, count, value, what = read
-            seen = self.log[slot : slot + count].tobytes()
-            if seen[:1] == bytes([UNREAD]):
-                waiting.append(read)
-            else:
-                assert seen == bytes([value]) * count, f"a read of {what} gave {set(seen)}, not {value}"
-        self.reads = waiting
 
     def check(self):
         for device in [0] if self.pinned else self.pool._handles():
@@ -341,9 +371,9 @@ class Program:
         sim.drain()
         gc.collect()
         core.close_orphans()
-        left = {name: count - self.before[name] for name, count in self.resources().items()}
+        left = self.leaks()
         if pool := survivor():  # a failure's traceback holds it, and its memory would upset the next program
             for handle in pool._handles().values():
                 lib.cp_pool_trim(handle, ffi.NULL)
         runtime.freeHost(self.scratch)
-        return {name: count for name, count in left.items() if count > 0}
+        return left

@@ -1,73 +1,125 @@
-"""Random correct programs on every backend. CUPOOL_TEST_EXAMPLES and CUPOOL_TEST_SEED make the long setting."""
+"""Random correct programs on every backend keep their data, and run out of memory only when they do not fit.
 
-import gc
+The fit that is demanded: a request is granted if its whole pages fit beside the memory that the pool cannot release.
+
+- On `vmm`, that is the 2 MiB pages under the blocks in use. Free pages can be mapped anywhere, and these programs let
+  the pool compact the chunks that are partly free.
+- On the other backends it is the driver's allocations under those blocks, which can only be released whole.
+- A block is in use while it is live, and while a graph exists during whose capture it was allocated or freed.
+- A pool that has overflowed leaves 1/64 of the device to kernels.
+
+A capture allows no wait for the GPU. So during one, a dropped graph exists if its launch had not run by the start, and
+`vmm` cannot compact and is held to whole chunks. The pinned pool, and `vmm` on a driver without fences, can then release
+nothing, and only the room beside what they hold is demanded.
+"""
+
+import ctypes
+import functools
 import math
-import os
+import traceback
 
 import cupy
 import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
-from proof.program import BACKENDS, KINDS, MIB, MODES, Program
+from proof.program import BACKENDS, DRIVER, KINDS, MIB, MODES, Program, clear_the_stage
+from proof.steps import EITHER, EXAMPLES, OFTEN, PICKS, SELDOM, check, each_of, maybe, pick, scripts, several, step
 
 import cupool
 from cupool import sim
+from cupool._diagnosis import oom
 
-EXAMPLES = int(os.environ.get("CUPOOL_TEST_EXAMPLES", "100"))
-SEED = int(os.environ.get("CUPOOL_TEST_SEED", "0"))
-# Shrinking a failure takes minutes, so only the long setting does it.
-PHASES = [Phase.generate, Phase.shrink] if "CUPOOL_TEST_EXAMPLES" in os.environ else [Phase.generate]
+PAGE = 2 * MIB
+SIZES = (1, 513, 70_000, MIB, MIB + 1, 3 * MIB, 8 * MIB, 9 * MIB + 5, 16 * MIB, 22 * MIB)
+LANES = each_of(KINDS, [0, 0, 0, 0, 1], SELDOM)
+SETUP = {
+    "capacity": [32 * MIB, 48 * MIB, 96 * MIB, 1024 * MIB],
+    "streams": ["lazy", "lazy", "lazy", "busy"],
+    "cache_limit": [None, None, None, 0, 12 * MIB],
+    "slack": [0.01, 0, math.inf],
+    "overflow": [None, None, 12 * MIB, 200 * MIB],
+    "ballast": [0, 8192 * MIB],
+    "driver": [13000, 13000, 13000, 12040],
+    "first_lanes": several(LANES, 2, 4),
+}
 
-# A step picks among whatever is legal at the time, so that no draw is wasted and a failure still shrinks.
-picks = st.integers(0, 23)
-often = st.sampled_from([True, True, False])
-sizes = st.sampled_from([1, 513, 70_000, MIB, MIB + 1, 3 * MIB, 8 * MIB, 9 * MIB + 5, 16 * MIB, 22 * MIB])
-lanes = st.tuples(st.sampled_from(KINDS), st.sampled_from([0, 0, 0, 0, 1]), st.sampled_from([False, False, True]))
+
+def whole_pages(size):
+    return -(-size // PAGE) * PAGE
 
 
-def pick(number, choices):
-    return choices[-1 - number % len(choices)] if choices else None
+def pages_under(block):
+    start = block.pointer.ptr
+    return {(address, PAGE) for address in range(start // PAGE * PAGE, start + block.size, PAGE)}
 
 
-class Machine(RuleBasedStateMachine):
-    def __init__(self, backend):
-        super().__init__()
-        # A pool that is short of memory collects garbage, and would walk Hypothesis's growing history each time.
-        gc.collect()
-        gc.freeze()
-        self.backend, self.program, self.broken = backend, None, True
+def chunks_under(block):
+    """As the driver sees them, so that the bound does not rest on the pool's own account."""
+    chunks, address, start, size = set(), block.pointer.ptr, ctypes.c_uint64(), ctypes.c_size_t()
+    while address < block.pointer.ptr + block.size:
+        assert not DRIVER.cuMemGetAddressRange_v2(ctypes.byref(start), ctypes.byref(size), ctypes.c_uint64(address))
+        chunks.add((start.value, whole_pages(size.value)))
+        address = start.value + size.value
+    return chunks
 
-    @initialize(
-        capacity=st.sampled_from([32 * MIB, 48 * MIB, 96 * MIB, 1024 * MIB]),
-        streams=st.sampled_from(["lazy", "lazy", "lazy", "busy"]),
-        cache_limit=st.sampled_from([None, None, None, 0, 12 * MIB]),
-        slack=st.sampled_from([0.01, 0, math.inf]),
-        overflow=st.sampled_from([None, None, 12 * MIB, 200 * MIB]),
-        ballast=st.sampled_from([0, 8192 * MIB]),
-        driver=st.sampled_from([13000, 13000, 13000, 12040]),
-        first_lanes=st.lists(lanes, min_size=2, max_size=4),
-    )
-    def start(self, capacity, streams, cache_limit, slack, overflow, ballast, driver, first_lanes):
+
+class MeasuredProgram(Program):
+    """It knows how much memory the pool cannot release."""
+
+    def __init__(self, backend, **options):
+        super().__init__(backend, **options)
+        self.backend, self.captured_in, self.kept = backend, {}, []
+        self.last_launches, self.still_running = {}, set()
+
+    def allocate(self, lane, size):
+        block = super().allocate(lane, size)
+        self.captured_in[block] = self.capture
+        return block
+
+    def free(self, block, lane):
+        if graphs := {self.captured_in.pop(block), self.capture} - {None}:
+            self.kept.append((graphs, block.origin.device, pages_under(block), chunks_under(block)))
+        super().free(block, lane)
+
+    def launch(self, graph, lane):
+        super().launch(graph, lane)
+        self.last_launches[graph] = lane.mark()
+
+    def begin_capture(self, lane, mode):
+        self.still_running = {graph for graph, event in self.last_launches.items() if not event.done}
+        super().begin_capture(lane, mode)
+
+    def close(self):
+        self.last_launches.clear()
+        return super().close()
+
+    def bytes_in_use(self, device):
+        by_page = self.backend == "vmm" and not self.capture
+        extents = set().union(*map(pages_under if by_page else chunks_under, self.blocks_on(device)))
+        existing = {*self.graphs, *(self.still_running if self.capture else ())}
+        for graphs, home, pages, chunks in self.kept:
+            if graphs & existing and (self.pinned or home == device):
+                extents |= pages if by_page else chunks
+        return sum(size for _, size in extents)
+
+
+class Machine:
+    def __init__(self, backend, capacity, streams, cache_limit, slack, overflow, ballast, driver, first_lanes):
         """A large device with ballast has as little room as a small one, but chunks of several pages to compact."""
-        sim.configure(capacity=capacity + ballast, streams=streams, driver_version=driver)
+        clear_the_stage()
+        sim.configure(capacity="80GiB", streams=streams, driver_version=driver)
+        taken = [sim.held_bytes(device) for device in range(2)]  # by arrays that earlier tests have kept
         self.ballast = []
         for device in range(2):
             with cupy.cuda.Device(device):
-                self.ballast.append(cupy.cuda.Memory(ballast))
-        options = {"cache_limit": cache_limit} | ({} if self.backend == "pinned" else {"slack": slack})
-        if self.backend == "vmm":
+                self.ballast.append(cupy.cuda.Memory(max(taken) - taken[device] + ballast))
+        sim.configure(capacity=max(taken) + ballast + capacity)
+        options = {"cache_limit": cache_limit} | ({} if backend == "pinned" else {"slack": slack})
+        if backend == "vmm":
             options |= {"overflow": overflow, "compact": "always"}
-        if self.backend in ("pinned", "managed"):  # the device's size does not bound these
+        if backend in ("pinned", "managed"):  # the device's size does not bound these
             options["limit"] = capacity
-        self.capacity, self.program = capacity, Program(self.backend, **options)
+        self.backend, self.capacity, self.program = backend, capacity, MeasuredProgram(backend, **options)
+        self.headroom = (max(taken) + ballast + capacity) // 64
+        self.releases_in_a_capture = backend in ("malloc", "managed") or (backend == "vmm" and driver >= 12050)
         for lane in first_lanes:
             self.program.add_lane(*lane)
 
@@ -81,8 +133,10 @@ class Machine(RuleBasedStateMachine):
         try:
             block = program.allocate(lane, size)
         except cupy.cuda.memory.OutOfMemoryError:
-            in_the_way = program.blocks_on(lane.device) or program.graphs
-            assert in_the_way or size + 512 > (limit or self.capacity), "an empty pool refused a size that fits"
+            stuck = program.capture and not self.releases_in_a_capture
+            in_use = part.total_bytes() if stuck else program.bytes_in_use(lane.device)
+            room = min(limit or self.capacity, self.capacity - (self.headroom if part.stats().host_bytes else 0))
+            assert in_use + whole_pages(size) > room, f"{size} bytes were refused, with {in_use} of {room} in use"
             return None
         assert not limit or part.total_bytes() <= max(limit, held)
         return block
@@ -101,26 +155,26 @@ class Machine(RuleBasedStateMachine):
             if overtake:
                 self.overtake(block.origin, block.size)
 
-    @rule(on=picks, size=sizes, finished=st.none() | picks, eager=st.booleans())
+    @step(on=PICKS, size=SIZES, finished=maybe(PICKS), eager=EITHER)
     def allocate(self, on, size, finished, eager):
         if finished is not None:
             self.lane(finished).finish()
         if lane := self.lane(on, lambda lane: not self.program.is_barred(lane)):
             (self.overtake if eager else self.try_allocate)(lane, size)
 
-    @rule(on=picks, sizes=st.lists(sizes, min_size=1, max_size=3))
+    @step(on=PICKS, sizes=several(SIZES, 1, 3))
     def use_temporaries(self, on, sizes):
         if lane := self.lane(on, lambda lane: not self.program.is_barred(lane)):
             for block in [self.try_allocate(lane, size) for size in sizes]:
                 if block:
                     self.program.free(block, lane)
 
-    @rule(which=picks, on=st.none() | picks, read_first=often, overtake=often)
+    @step(which=PICKS, on=maybe(PICKS), read_first=OFTEN, overtake=OFTEN)
     def free(self, which, on, read_first, overtake):
         if block := pick(which, self.program.blocks):
             self.release(block, block.home or self.lane(0) if on is None else self.lane(on), read_first, overtake)
 
-    @rule(which=picks, on=picks, then_free=often)
+    @step(which=PICKS, on=PICKS, then_free=OFTEN)
     def read_with_record_stream(self, which, on, then_free):
         program = self.program
         block = pick(which, program.blocks)
@@ -129,7 +183,7 @@ class Machine(RuleBasedStateMachine):
             if then_free:
                 self.release(block, block.home or lane, overtake=True)
 
-    @rule(on=picks, other=st.none() | picks)
+    @step(on=PICKS, other=maybe(PICKS))
     def synchronise(self, on, other):
         lane = self.lane(on, self.program.runs)
         if lane and other is None:
@@ -137,7 +191,7 @@ class Machine(RuleBasedStateMachine):
         elif lane:
             lane.wait(self.lane(other, self.program.runs).mark())
 
-    @rule(old=picks, heir=picks, new=st.none() | lanes, size=sizes)
+    @step(old=PICKS, heir=PICKS, new=maybe(LANES), size=SIZES)
     def replace_stream(self, old, heir, new, size):
         """The driver gives the new stream the handle of the old one, if that was destroyed."""
         program, lane = self.program, self.lane(old)
@@ -148,7 +202,7 @@ class Machine(RuleBasedStateMachine):
         if len(program.lanes) < 6:
             self.overtake(program.add_lane(*new or (lane.kind, lane.device, bool(lane.thread))), size)
 
-    @rule(on=picks, mode=st.sampled_from(MODES), inputs=st.lists(picks, max_size=2), made=st.lists(sizes, max_size=3))
+    @step(on=PICKS, mode=MODES, inputs=several(PICKS, 0, 2), made=several(SIZES, 0, 3))
     def capture(self, on, mode, inputs, made):
         """Begins a capture, or brings another stream into the open one."""
         program = self.program
@@ -169,7 +223,7 @@ class Machine(RuleBasedStateMachine):
                 if (block := self.try_allocate(lane, size)) and index % 2 == 0:
                     program.free(block, lane)
 
-    @rule(which=picks, on=picks, then=st.sampled_from(["keep", "finish", "drop"]))
+    @step(which=PICKS, on=PICKS, then=["keep", "finish", "drop"])
     def launch(self, which, on, then):
         program = self.program
         graph = program.end_capture() if program.capture else pick(which, program.graphs)
@@ -182,7 +236,7 @@ class Machine(RuleBasedStateMachine):
         if graph and then == "drop":
             program.drop_graph(graph)
 
-    @rule(on=picks, how=st.sampled_from(["all", "stream", 0, 5 * MIB + 512, 24 * MIB]))
+    @step(on=PICKS, how=["all", "stream", 0, 5 * MIB + 512, 24 * MIB])
     def trim_or_limit(self, on, how):
         program, lane = self.program, self.lane(on)
         if isinstance(how, int):
@@ -194,7 +248,7 @@ class Machine(RuleBasedStateMachine):
             if not program.blocks_on(lane.device) and not program.graphs:
                 assert program.part(lane.device).total_bytes() == 0
 
-    @rule(on=picks, size=sizes, other=picks, heir=picks)
+    @step(on=PICKS, size=SIZES, other=PICKS, heir=PICKS)
     def read_on_a_stream_that_the_pool_never_hears_of(self, on, size, other, heir):
         """As under CuPy's pool, only the allocating stream has to be ordered after that reader."""
         program, lane = self.program, self.lane(on)
@@ -208,10 +262,11 @@ class Machine(RuleBasedStateMachine):
             lane.wait(reader.mark())
             self.overtake(self.lane(heir), size)
 
-    @precondition(lambda self: self.backend == "vmm")
-    @rule(on=picks, how=st.sampled_from(["compact", "offload", "restore"]), which=st.lists(picks, max_size=2))
+    @step(on=PICKS, how=["compact", "offload", "restore"], which=several(PICKS, 0, 2))
     def move_live_memory(self, on, how, which):
         program, lane = self.program, self.lane(on)
+        if self.backend != "vmm":
+            return
         blocks = program.blocks_on(lane.device) if how != "compact" else []
         pointers = [pick(number, blocks).pointer for number in which if blocks]
         try:
@@ -226,38 +281,24 @@ class Machine(RuleBasedStateMachine):
             now = program.part(lane.device).stats()
             assert pointers or how == "compact" or (now.held_bytes if how == "offload" else now.host_bytes) <= 0
 
-    @invariant()
-    def all_is_well(self):
-        self.broken = True
-        self.program.check()
-        self.broken = False
 
-    def teardown(self):
-        if self.program is None:
-            return
-        try:
-            if not self.broken:
-                self.program.finish()
-        finally:
-            left, violations = self.program.close(), sim.violations()
-            self.ballast.clear()
-        assert self.broken or (left, violations) == ({}, []), (left, violations)
+def find_fault(backend, script):
+    machine, fault = Machine(backend, **script.setup), None
+    try:
+        for name, arguments in script.steps:
+            getattr(machine, name)(**arguments)
+            machine.program.check()
+        machine.program.finish()
+    except Exception as error:
+        fault = "".join(traceback.format_exception(error))
+    left, violations = machine.program.close(), sim.violations()
+    return fault or ((left or violations) and f"left behind: {left}, violations: {violations}")
 
 
 @pytest.mark.filterwarnings("ignore:.*overflow to host memory")
 @pytest.mark.timeout(max(600, EXAMPLES))
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_random_programs_keep_their_data(sim, backend):
-    options = settings(
-        max_examples=EXAMPLES,
-        stateful_step_count=60,
-        deadline=None,
-        database=None,
-        phases=PHASES,
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-    )
-    run_state_machine_as_test(seed(SEED + BACKENDS.index(backend))(lambda: Machine(backend)), settings=options)
-    gc.unfreeze()  # the history is garbage now
-    gc.collect()
-    gc.freeze()
+def test_random_programs_keep_their_data_and_fit(sim, backend, monkeypatch):
+    monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
+    for script in scripts(backend, Machine, SETUP, count=30, length=50):
+        check(script, functools.partial(find_fault, backend))

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 
 import cupy
 from cupy.cuda import runtime
-from proof.program import KINDS, MIB, Block, CheckedProgram, Graph, Lane, clear_the_stage
+from proof.program import KINDS, MIB, Block, CheckedProgram, Graph, Lane, RuntimeGraph, clear_the_stage, set_peer_access
 from proof.steps import EITHER, OFTEN, PICKS, SELDOM, each_of, maybe, pick, several, step
 
 from cupool import sim
@@ -74,20 +74,6 @@ class SloppyGraph(Graph):
     launched: object = None
 
 
-class RuntimeGraph:
-    """As a library makes one through `cupy.cuda.runtime`."""
-
-    def __init__(self, graph):
-        self.executable = runtime.graphInstantiate(graph)
-        runtime.graphDestroy(graph)
-
-    def launch(self, stream):
-        runtime.graphLaunch(self.executable, stream.ptr)
-
-    def __del__(self):
-        runtime.graphExecDestroy(self.executable)
-
-
 def shares_memory(lane, origin):
     """Whether CuPy's pool may give the lane what was allocated on `origin`. It tells threads apart by reused ids."""
     in_threads = lane.identity[2] and origin.identity[2] and lane.device == origin.device
@@ -99,12 +85,6 @@ def drop_in_a_collection(box):
     cycle.append(cycle)
     del cycle
     gc.collect(0)
-
-
-def set_peer_access(enabled):
-    for device in DEVICES:
-        with cupy.cuda.Device(device), contextlib.suppress(runtime.CUDARuntimeError):  # it is so already
-            (runtime.deviceEnablePeerAccess if enabled else runtime.deviceDisablePeerAccess)(1 - device)
 
 
 class SloppyProgram(CheckedProgram):

@@ -46,6 +46,26 @@ def clear_the_stage():
             lib.cp_pool_trim(handle, ffi.NULL)
 
 
+def set_peer_access(enabled):
+    for device in range(2):
+        with cupy.cuda.Device(device), contextlib.suppress(runtime.CUDARuntimeError):  # it is so already
+            (runtime.deviceEnablePeerAccess if enabled else runtime.deviceDisablePeerAccess)(1 - device)
+
+
+class RuntimeGraph:
+    """As a library makes one through `cupy.cuda.runtime`."""
+
+    def __init__(self, graph):
+        self.executable = runtime.graphInstantiate(graph)
+        runtime.graphDestroy(graph)
+
+    def launch(self, stream):
+        runtime.graphLaunch(self.executable, stream.ptr)
+
+    def __del__(self):
+        runtime.graphExecDestroy(self.executable)
+
+
 class Lane:
     """A stream, with the device and the thread that it is used from."""
 

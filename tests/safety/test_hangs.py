@@ -1,0 +1,128 @@
+"""Nothing comes to wait for a stream that CuPy's pool would not wait for. Its work may be an unmatched receive."""
+
+import cupy
+import pytest
+from blocks import M, stream
+from safety.ordinary import STREAM_KINDS, Receive, empty, in_a_thread, pinned, temporary_stream
+
+
+@pytest.fixture(autouse=True)
+def _without_data(sim):
+    sim.configure(data=False)
+
+
+def use(array, on=None):
+    array.data.memset_async(0, 256, on)
+    return array
+
+
+def test_a_stream_that_sends_does_not_wait_for_one_that_receives(sim, pool):
+    compute, send, receive, held = stream(), stream(), Receive(), sim.held_bytes()
+    with compute:
+        for _ in range(100):
+            array = use(empty(16 * M))
+            send.wait_event(compute.record())
+            use(array, send)
+            if hasattr(pool, "record_stream"):
+                pool.record_stream(array, send)
+            del array
+            send.synchronize()
+            compute.synchronize()
+    assert not receive.was_awaited
+    assert sim.held_bytes() - held <= 64 * M
+
+
+def test_streams_that_take_turns_with_much_memory_do_not_wait(pool):
+    receive = Receive()
+    for worker in [stream() for _ in range(8)] * 2:
+        with worker:
+            use(empty(256 * M))
+        worker.synchronize()
+    assert not receive.was_awaited
+
+
+@pytest.mark.parametrize("kind", STREAM_KINDS)
+def test_a_stream_for_each_task_neither_fills_the_gpu_nor_waits(sim, pool, kind):
+    sim.configure(capacity=sim.held_bytes() + 2048 * M)
+    receive, held = Receive(), sim.held_bytes()
+
+    def task():
+        with temporary_stream(kind) as worker:
+            use(empty(64 * M))
+            worker.synchronize()
+
+    for _ in range(50):
+        in_a_thread(task)
+    assert not receive.was_awaited
+    assert sim.held_bytes() - held <= 512 * M
+
+
+def test_arrays_that_are_dropped_under_a_blocked_stream_do_not_hold_up_their_own(sim, pool):
+    compute, receive, held = stream(), Receive(), sim.held_bytes()
+    for _ in range(50):
+        with compute:
+            array = use(empty(16 * M))
+        compute.synchronize()
+        with receive.stream:
+            del array
+    assert not receive.was_awaited
+    assert sim.held_bytes() - held <= 512 * M
+
+
+def test_pinned_buffers_that_come_and_go_under_a_blocked_stream_do_not_hold_up_the_host(sim, pool):
+    receive, before = Receive(), sim.pinned_bytes()
+    with receive.stream:
+        for _ in range(100):
+            pinned(16 * M)
+    assert not receive.was_awaited
+    assert sim.pinned_bytes() - before <= 512 * M
+
+
+def test_pinned_buffers_that_grow_do_not_hold_up_the_host(pool):
+    receive = Receive()
+    for size in range(100, 800, 100):
+        pinned(size * M)
+    assert not receive.was_awaited
+
+
+@pytest.mark.parametrize("driven_by", ["this thread", "another thread"])
+@pytest.mark.parametrize("cause", ["a trim", "a shortage"])
+def test_releasing_memory_does_not_wait_for_a_gpu_that_cannot_reach_it(sim, pool, driven_by, cause):
+    def post():
+        with cupy.cuda.Device(1):
+            return empty(M), Receive()
+
+    sim.configure(capacity=sim.held_bytes() + 100 * M)
+    _inbox, receive = post() if driven_by == "this thread" else in_a_thread(post)
+    with stream():
+        use(empty(64 * M))
+    pool.free_all_blocks() if cause == "a trim" else empty(80 * M)
+    assert pool.total_bytes() == (0 if cause == "a trim" else 80 * M)
+    assert not receive.was_awaited
+
+
+def test_a_trim_with_nothing_to_release_does_not_wait(pool):
+    _kept, receive = empty(8 * M), Receive()
+    pool.free_all_blocks()
+    empty(64 * M)
+    pool.free_all_blocks(stream=receive.stream)
+    assert not receive.was_awaited
+
+
+def test_setting_a_limit_does_not_wait(pool):
+    empty(64 * M)
+    receive = Receive()
+    pool.set_limit(32 * M)
+    pool.set_limit(0)
+    assert not receive.was_awaited
+
+
+def test_a_capture_and_its_launch_do_not_wait(pool):
+    receive = Receive()
+    use(empty(64 * M))
+    with stream() as worker:
+        worker.begin_capture()
+        use(empty(64 * M))
+        worker.end_capture().launch()
+        worker.synchronize()
+    assert not receive.was_awaited

@@ -48,12 +48,20 @@ void cp_announce_capture_end(uint64_t stream_key, bool may_trim) {
     if (may_trim && !cp_open_captures) cp_for_each_pool(catch_up, -1);
 }
 
-void cp_announce_stream_end(uintptr_t handle) {
-    cp_stream *stream = cp_device_count() && handle > CU_STREAM_PER_THREAD_HANDLE ? cp_stream_at(handle) : NULL;
+static void end_stream(uint64_t key) {
+    cp_stream *stream = cp_stream_at(key);
     if (!stream) return;
     cp_stream_close(stream);
-    cp_capture_end(handle); /* destroying a stream ends its capture */
+    cp_capture_end(key); /* destroying a stream ends its capture */
     cp_stream_drop(stream);
+}
+
+void cp_announce_stream_end(uintptr_t handle) {
+    if (cp_device_count() && handle > CU_STREAM_PER_THREAD_HANDLE) end_stream(handle);
+}
+
+void cp_announce_thread_end(void) {
+    for (int device = 0; device < cp_device_count(); device++) end_stream(key_of(CU_STREAM_PER_THREAD_HANDLE, device));
 }
 
 bool cp_capture_is_open(void) { return cp_open_captures != 0; }

@@ -69,5 +69,7 @@ uint64_t cp_announced_stream_key(uintptr_t stream, int device);
 void cp_announce_capture_end(uint64_t stream_key, bool may_trim);
 /* The stream is about to be destroyed. */
 void cp_announce_stream_end(uintptr_t stream);
+/* The calling thread is about to end, and its default streams with it. */
+void cp_announce_thread_end(void);
 /* Whether any capture has been announced and not ended. */
 bool cp_capture_is_open(void);

@@ -178,6 +178,13 @@ cp_status cp_backing_create(cp_backing *backing, uint64_t size, int node, cp_chu
     return make_chunk(backing, create, size, node, chunk);
 }
 
+cp_status cp_backing_try(cp_backing *backing, uint64_t size) {
+    cp_chunk *chunk;
+    CP_TRY(cp_backing_create(backing, size, CP_ON_DEVICE, &chunk));
+    cp_backing_discard(backing, chunk);
+    return cp_backing_flush(backing);
+}
+
 void cp_backing_set_home(cp_backing *backing, cp_chunk *chunk, uint64_t address) {
     chunk->address = address;
     cp_tree_insert(&backing->chunks, &chunk->by_address, address, 0);

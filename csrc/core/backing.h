@@ -88,6 +88,8 @@ cp_status cp_backing_unreserve(cp_backing *backing, uint64_t address, uint64_t s
 cp_status cp_backing_allocate(cp_backing *backing, uint64_t size, cp_chunk **chunk);
 /* Makes a virtual chunk with no home. */
 cp_status cp_backing_create(cp_backing *backing, uint64_t size, int node, cp_chunk **chunk);
+/* Makes one, and releases it again. */
+cp_status cp_backing_try(cp_backing *backing, uint64_t size);
 void cp_backing_set_home(cp_backing *backing, cp_chunk *chunk, uint64_t address);
 
 /* Adds a usable mapping. */

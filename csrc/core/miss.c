@@ -124,7 +124,7 @@ static bool all_devices_are_idle(cp_order *order) {
 static void enforce_host_cache_limit(cp_pool *pool, cp_request *request) {
     cp_space *space = cp_space_of(pool);
     uint64_t cache_limit = pool->placer.policy.cache_limit, excess = cp_excess(space->idle.bytes, cache_limit);
-    if (!excess || !cp_pool_has_free_chunk(pool)) return;
+    if (!excess || !cp_pool_has_free_chunk(pool, NULL)) return;
     if (space->backing.kind == CP_PAGEABLE || all_devices_are_idle(&pool->order))
         cp_pool_release(pool, space->backing.held - excess, UINT64_MAX, pool->order.any_stream);
     else
@@ -155,11 +155,13 @@ static cp_status place(cp_pool *pool, cp_block *block) {
 
 /* When the device or the limit has refused */
 
-/* The streams that a living graph may know of give up their memory last. */
+/* The asking stream gets it all, since ranges merge only within one list. The streams that a living graph may know of
+ * give up their memory last. */
 static cp_status place_with_all_streams_memory(cp_pool *pool, cp_block *block) {
     cp_order *order = &pool->order;
-    cp_free_list *fresh = cp_request_for(pool, block).fresh;
-    cp_free_list *list = block->owner->stream && block->owner->stream->foreign ? &cp_space_of(pool)->idle : fresh;
+    const cp_stream *stream = block->owner->stream;
+    bool has_list = stream && !stream->foreign && !block->capture && !order->on_host;
+    cp_free_list *list = has_list ? &block->owner->list : &cp_space_of(pool)->idle;
     cp_heap_transfer(&cp_space_of(pool)->heap, &cp_space_of(pool)->idle, UINT64_MAX, list);
     uint64_t horizon = cp_graph_horizon();
     cp_order_hand_over(order, NULL, horizon, list);
@@ -177,9 +179,12 @@ static cp_status place_during_capture(cp_pool *pool, cp_block *block) {
         block->capture->unordered = true; /* as on CuPy's pool */
         status = place(pool, block);
     }
-    if (status != CP_NO_MEMORY || cp_backing_of(pool)->kind == CP_VMM) return status;
-    CP_TRY(cp_pool_release(pool, 0, UINT64_MAX, NULL)); /* a plain chunk's release waits by itself, as on CuPy's pool */
-    return place(pool, block);
+    if (status != CP_NO_MEMORY) return status;
+    if (cp_backing_of(pool)->kind != CP_VMM) {
+        CP_TRY(cp_pool_release(pool, 0, UINT64_MAX, NULL)); /* a plain chunk's release waits by itself */
+        return place(pool, block);
+    }
+    return cp_pool_wait_beside_capture(pool) ? status : place_with_all_streams_memory(pool, block);
 }
 
 /* Chunks of the wrong sizes, or the driver's limit on mappings or addresses, may be all that is in the way. */
@@ -191,14 +196,14 @@ static cp_status place_after_releasing(cp_pool *pool, cp_block *block) {
     if (status != CP_NO_MEMORY) return status;
     CP_TRY(cp_pool_release(pool, 0, pool->order.done, NULL)); /* what it got is of more use to others */
     /* A plain chunk needs no mapping and no addresses, and can use a limit's last bytes. */
-    return space->backing.kind == CP_VMM ? place_new(pool, block, true) : status;
+    bool keeps_headroom = pool->placer.policy.overflow && space->backing.host_held;
+    return space->backing.kind == CP_VMM && !keeps_headroom ? place_new(pool, block, true) : status;
 }
 
 static cp_status place_after_waiting(cp_pool *pool, cp_block *block) {
     cp_status status = CP_NO_MEMORY;
     for (int round = 0; round < ROUNDS && status == CP_NO_MEMORY; round++) {
         uint64_t tick = pool->order.tick;
-        cp_captures_hold();
         status = cp_pool_spare_bytes(pool) ? cp_pool_wait(pool) : CP_OK;
         if (status == CP_CAPTURING) {
             status = place_during_capture(pool, block);
@@ -206,7 +211,6 @@ static cp_status place_after_waiting(cp_pool *pool, cp_block *block) {
             status = place_with_all_streams_memory(pool, block);
             if (status == CP_NO_MEMORY) status = place_after_releasing(pool, block);
         }
-        cp_captures_let_go();
         if (tick == pool->order.tick) break;
     }
     return status;
@@ -266,6 +270,7 @@ static cp_status get_memory(cp_pool *pool, cp_block *block, cp_attempt attempt) 
     if (status == CP_NOT_CACHED) status = take_from_others(pool, block);
     if (status == CP_NOT_CACHED) status = take_after_any_stream(pool, block);
     if (status == CP_NOT_CACHED) status = place_new(pool, block, false);
+    if (status == CP_DRIVER_ERROR && cp_backing_of(pool)->proven) status = place_new(pool, block, true);
     /* The test needs room on the device, and a first mapping that has settled the backend. */
     if (!status && pool->placer.policy.overflow && pool->placer.host.verdict == CP_HOST_UNTESTED)
         test_host_chunks(pool);

@@ -146,9 +146,10 @@ bool cp_order_inherit(cp_order *order, cp_owner *owner) {
     uint64_t before = owner->list.bytes;
     for (cp_owner *old = cp_owners_predecessor(&order->owners, owner); old;) {
         if (!old->stream->destroyed || old->stream->foreign || old->epoch < cp_graph_horizon()) break;
-        if (old->first_pending && has_finished(old->stream)) inherit_pending(order, owner, old);
-        if (old->list.bytes) cp_order_fence_up_to(order, old->last_free);
-        cp_heap_transfer(&order->space->heap, &old->list, order->done, &owner->list);
+        bool finished = has_finished(old->stream);
+        if (finished) inherit_pending(order, owner, old);
+        if (!finished && !old->stream->marked && old->list.bytes) cp_order_fence_up_to(order, old->last_free);
+        cp_heap_transfer(&order->space->heap, &old->list, finished ? UINT64_MAX : order->done, &owner->list);
         if (old->list.bytes || old->first_pending) break;
         cp_owners_forget_if_unused(&order->owners, old);
         old = cp_owners_predecessor(&order->owners, owner);

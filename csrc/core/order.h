@@ -53,8 +53,8 @@ bool cp_order_collect_graphs(cp_order *order);
 bool cp_order_poll(cp_order *order, cp_owner *owner, const cp_stream *caller);
 /* Makes the owner's stream wait for the users of its oldest pending block, and frees that. */
 cp_status cp_order_follow(cp_order *order, cp_owner *owner);
-/* Gives the owner the memory of destroyed streams that had its handle: their free ranges after a fence, and their
- * pending blocks once it follows those blocks' users. */
+/* Gives the owner the memory of destroyed streams that had its handle: once their work has finished. It
+ * follows the users of their pending blocks. */
 bool cp_order_inherit(cp_order *order, cp_owner *owner);
 
 /* Records a fence for all frees so far. */

@@ -2,41 +2,68 @@
 
 /* A lane gets addresses for this many times its first run, so that an array that grows can continue it. */
 enum { LANE_ROOM = 4 };
+/* A range has a far end if it is this many times the size of the block. */
+enum { FAR_END = 4 };
+/* The pool grows ahead of need only while the device has room for this many such steps. */
+enum { ROOM_PER_STEP_AHEAD = 16 };
 
 /* Free memory */
 
-static cp_span *best_fit(const cp_request *request, cp_zone zone) {
+static cp_span *best_fit(const cp_request *request, cp_zone zone, uint64_t size) {
     cp_span *best = NULL;
     CP_FOR_EACH_LIST (list, request) {
-        cp_span *range = cp_list_find(*list, zone, request->size, 0);
+        cp_span *range = cp_list_find(*list, zone, size, 0);
         if (range && (!best || range->size < best->size)) best = range;
     }
     return best;
 }
 
-static cp_span *fit_in_any_zone(const cp_request *request) {
+static cp_span *fit_in_any_zone(const cp_request *request, uint64_t size) {
     cp_span *range = NULL;
-    for (cp_zone zone = 0; zone <= CP_LARGE && !range; zone++) range = best_fit(request, zone);
+    for (cp_zone zone = 0; zone <= CP_LARGE && !range; zone++) range = best_fit(request, zone, size);
     return range;
 }
 
-static cp_status take(cp_space *space, cp_span *range, cp_block *block) {
+static cp_status take_at(cp_space *space, cp_span *range, uint64_t address, cp_block *block) {
     CP_TRY(cp_heap_reserve(&space->heap, 2));
-    block->address = range->address;
-    block->pieces = cp_heap_take(&space->heap, range, range->address, block->size);
+    block->address = address;
+    block->pieces = cp_heap_take(&space->heap, range, address, block->size);
     block->pieces->block = block;
     return CP_OK;
+}
+
+/* By what factor a block's size differs from its neighbour's. No neighbour is as good as one of twice the size. */
+static double unlikeness(const cp_span *neighbour, uint64_t size) {
+    double ratio = cp_is_taken(neighbour) ? (double)neighbour->block->size / (double)size : 2;
+    return CP_MAX(ratio, 1 / ratio);
+}
+
+/* Blocks of like size tend to die together. If large and small ones took turns along a range, the small ones could be
+ * left pinning all its chunks. So one that is smaller than a chunk goes to the far end, away from a larger one. */
+static bool belongs_at_end(const cp_placer *placer, const cp_span *range, uint64_t size) {
+    const cp_span *before = range->previous;
+    if (range->zone != CP_LARGE || range->size < FAR_END * size || !cp_is_taken(before) || before->size <= 2 * size)
+        return false;
+    return placer->space.backing.kind == CP_VMM &&
+           size < cp_policy_standard_chunk(&placer->policy, &placer->space, 0) &&
+           unlikeness(range->next, size) < unlikeness(before, size);
+}
+
+static cp_status take(cp_placer *placer, cp_span *range, cp_block *block) {
+    uint64_t address = belongs_at_end(placer, range, block->size) ? cp_end(range) - block->size : range->address;
+    return take_at(&placer->space, range, address, block);
 }
 
 cp_status cp_place_cached(cp_placer *placer, const cp_request *request, cp_block *block) {
     cp_space *space = &placer->space;
     cp_zone zone = cp_zone_of(request->size);
-    cp_span *range = best_fit(request, zone);
-    if (range) return take(space, range, block);
+    cp_span *range = best_fit(request, zone, request->size);
+    if (range) return take(placer, range, block);
     if (zone != CP_LARGE && cp_policy_keeps_small_apart(&placer->policy, space, zone, placer->live + request->size))
         return CP_NOT_CACHED;
-    range = fit_in_any_zone(request);
-    if (range) return take(space, range, block);
+    /* The rest of the page that small blocks are filling is not for a large one. */
+    range = fit_in_any_zone(request, CP_MAX(request->size, zone == CP_LARGE ? space->backing.page : 0));
+    if (range) return take(placer, range, block);
     cp_run run = zone == CP_LARGE && space->lanes.count ? cp_run_find(space, &placer->runs, request) : (cp_run){0};
     return run.alias ? cp_run_take(space, run, block) : CP_NOT_CACHED;
 }
@@ -90,6 +117,15 @@ static cp_status fill(const miss *job, cp_zone zone, uint64_t address, uint64_t 
     return CP_OK;
 }
 
+/* Some systems grant more than they report as free. Asking for all of it at once tells, and never fills the device. */
+static cp_status check_room(const miss *job, uint64_t growth) {
+    cp_space *space = &job->placer->space;
+    if (growth <= job->room) return CP_OK;
+    bool may_ask = growth > job->device_free && growth <= cp_space_room(space);
+    return may_ask ? cp_backing_try(&space->backing, growth)
+                   : cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
+}
+
 /* Makes chunks for `bytes` at the start of a hole. The next block will share the last page, so that is a chunk of its
  * own, and neither block pins the other's memory. */
 static cp_status grow(const miss *job, const cp_span *hole, uint64_t bytes, chunk_list *made) {
@@ -97,16 +133,12 @@ static cp_status grow(const miss *job, const cp_span *hole, uint64_t bytes, chun
     cp_policy *policy = &job->placer->policy;
     cp_zone zone = hole->zone;
     uint64_t page = space->backing.page, address = hole->address, growth = cp_round_up(bytes, page);
-    /* Some systems grant more than they report as free, so only the limit and the headroom are refused unasked. */
-    if (zone != CP_ON_HOST && growth > job->room && (growth <= job->device_free || growth > cp_space_room(space)))
-        return cp_fail(CP_NO_MEMORY, "the pool may not grow any further");
+    if (zone != CP_ON_HOST) CP_TRY(check_room(job, growth));
     uint64_t most = cp_policy_chunk_size(policy, space, job->live, growth, job->room),
              whole = cp_round_down(bytes, page);
-    if (zone != CP_ON_HOST && growth && cp_policy_is_hurried(policy, space, job->live, growth)) {
-        uint64_t ahead = CP_MIN(CP_MIN(cp_policy_standard_chunk(policy, space, job->live), hole->size),
-                                cp_round_down(job->room / 16, page));
-        if (policy->saved >= ahead && made->count == 0 && ahead > growth) whole = growth = ahead;
-    }
+    uint64_t ahead = CP_MIN(cp_policy_least_growth(policy, space, job->live, growth), hole->size);
+    ahead = CP_MIN(ahead, cp_round_down(job->room / ROOM_PER_STEP_AHEAD, page));
+    if (zone != CP_ON_HOST && growth && !made->count && ahead > growth) whole = growth = ahead;
     CP_TRY(fill(job, zone, address, whole, most, made));
     CP_TRY(fill(job, zone, address + whole, growth - whole, page, made));
     if (growth) cp_policy_note_growth(policy, growth);
@@ -130,15 +162,28 @@ static uint64_t growth_at_home(const miss *job, cp_zone zone) {
     return cp_round_up(missing, space->backing.page);
 }
 
+/* A block that shares a page with the one before can pin that page too. Tiles of one size are packed all the same, and
+ * any other block starts on a page of its own if the slack allows. */
+static bool starts_on_own_page(const miss *job, const cp_span *hole, uint64_t before) {
+    const cp_space *space = &job->placer->space;
+    uint64_t page = space->backing.page, growth = cp_round_up(job->request->size - cp_round_down(before, page), page);
+    const cp_span *last = hole->previous->previous;
+    if (before % page == 0 || !cp_is_taken(last) || last->block->size == job->request->size) return false;
+    return growth <= CP_MIN(job->room, hole->size) &&
+           cp_policy_may_grow(&job->placer->policy, space, job->live, growth);
+}
+
 static cp_status place_at_home(const miss *job, cp_zone zone, cp_block *block) {
     cp_space *space = &job->placer->space;
     cp_span *hole;
     CP_TRY(find_hole(space, zone, growth_at_home(job, zone), &hole));
     if (hole->size + usable_before(job->request, hole) < block->size)
         CP_TRY(find_hole(space, zone, block->size, &hole));
-    uint64_t before = usable_before(job->request, hole), address = hole->address - before;
+    uint64_t before = usable_before(job->request, hole);
+    if (zone == CP_LARGE && starts_on_own_page(job, hole, before)) before = cp_round_down(before, space->backing.page);
+    uint64_t address = hole->address - before;
     CP_TRY(grow(job, hole, block->size - before, &(chunk_list){0}));
-    return take(space, cp_heap_range_at(&space->heap, address), block);
+    return take_at(space, cp_heap_range_at(&space->heap, address), address, block);
 }
 
 static cp_status place_plain(cp_placer *placer, const cp_request *request, cp_block *block) {
@@ -150,7 +195,7 @@ static cp_status place_plain(cp_placer *placer, const cp_request *request, cp_bl
     if (size > cp_space_room(space)) return cp_fail(CP_NO_MEMORY, "the pool's limit was reached");
     cp_span *range;
     CP_TRY(cp_space_allocate(space, size, cp_zone_of(request->size), request->fresh, &range));
-    return take(space, range, block);
+    return take(placer, range, block);
 }
 
 /* New runs */
@@ -295,15 +340,15 @@ cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *b
         if (status) cp_space_sweep(&placer->space);
         if (plain || !suspect) break;
     } while (cp_backing_fall_back(backing));
-    cp_span *range = status == CP_NO_MEMORY ? fit_in_any_zone(request) : NULL; /* for a small block */
-    return range ? take(&placer->space, range, block) : status;
+    cp_span *range = status == CP_NO_MEMORY ? fit_in_any_zone(request, request->size) : NULL; /* for a small block */
+    return range ? take(placer, range, block) : status;
 }
 
 static cp_status place_partly_on_host(const miss *job, run_plan *plan, uint64_t budget, cp_block *block) {
     cp_space *space = &job->placer->space;
     bool all_on_host = job->request->host_bytes == block->size;
-    cp_span *range = all_on_host ? best_fit(job->request, CP_ON_HOST) : NULL;
-    if (range) return take(space, range, block);
+    cp_span *range = all_on_host ? best_fit(job->request, CP_ON_HOST, block->size) : NULL;
+    if (range) return take(job->placer, range, block);
     cp_run run = cp_run_find(space, &job->placer->runs, job->request);
     if (run.alias) return cp_run_take(space, run, block);
 

@@ -3,14 +3,16 @@
 /* The move budget is a share of the least time that the GPU needs to write and read each allocated byte once. A job's
  * first pass makes nearly all its lanes, so the budget starts as if the job had already run for a while. */
 #define BYTES_PER_MICROSECOND 1.5e6
-#define HEAD_START_MICROSECONDS 10e6
+#define HEAD_START_MICROSECONDS 13e6
+/* The last of the budget is kept for lanes. Before that is touched, the pool hurries: it makes fewer, larger chunks. */
+#define KEPT_FOR_LANES_MICROSECONDS 80000
 
 /* A live block pins the rest of the chunks at its ends, so a chunk is a small share of the peak and of the device.
  * Below the least size, more driver calls save too little. */
 #define CHUNKS_PER_PEAK 100
 #define CHUNKS_PER_DEVICE 768
 #define LEAST_CHUNK (16 * CP_MIB)
-/* A pool in a hurry risks this share of the memory that its job has never needed on each chunk. */
+/* When a pool in a hurry grows back after a trim, a chunk is this share of the memory that the job has never needed. */
 #define CHUNKS_PER_SPARE 8
 
 /* A small zone may always take this share of the peak, and more while the pool is this close to its slack. */
@@ -71,18 +73,27 @@ uint64_t cp_policy_standard_chunk(const cp_policy *policy, const cp_space *space
     return CP_MAX(space->backing.page, cp_round_down(size, space->backing.page));
 }
 
-bool cp_policy_is_hurried(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth) {
-    uint64_t size = cp_policy_standard_chunk(policy, space, live);
-    uint64_t cost = growth / size * CP_MALLOC_AND_FREE_COST;
-    return !cp_policy_can_afford(policy, space, cost);
+static bool is_hurried(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth) {
+    uint64_t cost = growth / cp_policy_standard_chunk(policy, space, live) * CP_MALLOC_AND_FREE_COST;
+    return !cp_policy_can_afford(policy, space, cost + KEPT_FOR_LANES_MICROSECONDS);
+}
+
+/* Many small steps would cost calls that a pool without lanes does not make, as it has the memory already. */
+uint64_t cp_policy_least_growth(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth) {
+    uint64_t chunk = cp_policy_standard_chunk(policy, space, live);
+    bool costly =
+        policy->saved >= chunk ? is_hurried(policy, space, live, growth) : !cp_policy_can_afford(policy, space, 0);
+    return costly ? chunk : 0;
 }
 
 uint64_t cp_policy_chunk_size(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth,
                               uint64_t room) {
-    uint64_t size = cp_policy_standard_chunk(policy, space, live);
-    if (!cp_policy_is_hurried(policy, space, live, growth)) return size;
-    uint64_t spare = cp_excess(CP_MIN(capacity(space), space->backing.held + room), record(policy, live));
-    return CP_MAX(size, cp_round_down(spare / CHUNKS_PER_SPARE, space->backing.page));
+    uint64_t size = cp_policy_standard_chunk(policy, space, live), held = space->backing.held;
+    if (!is_hurried(policy, space, live, growth)) return size;
+    bool grows_back = held + growth <= policy->record_live + policy->record_live / CHUNKS_PER_SPARE;
+    uint64_t spare = cp_excess(CP_MIN(capacity(space), held + room), record(policy, live));
+    uint64_t larger = grows_back ? spare / CHUNKS_PER_SPARE : capacity(space) / CHUNKS_PER_DEVICE;
+    return CP_MAX(size, cp_round_down(larger, space->backing.page));
 }
 
 uint64_t cp_policy_segment_size(const cp_space *space, cp_zone zone) {

@@ -39,8 +39,8 @@ bool cp_policy_may_grow(const cp_policy *policy, const cp_space *space, uint64_t
 /* Whether a small block should get a new page, although the large zone may have room for it. */
 bool cp_policy_keeps_small_apart(const cp_policy *policy, const cp_space *space, cp_zone zone, uint64_t live);
 bool cp_policy_can_afford(const cp_policy *policy, const cp_space *space, uint64_t microseconds);
-/* Whether growing by that much in standard chunks would overrun the budget. */
-bool cp_policy_is_hurried(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth);
+/* The least that the pool should grow by now, even if the block needs only `growth`. */
+uint64_t cp_policy_least_growth(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth);
 /* Whether growing by that much would take the device's last tenth. Then a lane is made, whatever it costs. */
 bool cp_policy_is_crowded(const cp_space *space, uint64_t device_free, uint64_t growth);
 /* The largest chunk to make, when the pool grows by `growth` and could get `room` more. */

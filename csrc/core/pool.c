@@ -10,7 +10,8 @@
 static inline bool is_routine(const cp_pool *pool, const cp_stream *stream) {
     if (!pool->routine || cp_open_captures) return false;
     if (stream->handle == CU_STREAM_LEGACY_HANDLE) return true;
-    return cp_may_call_cuda() && !pool->in_driver && !stream->foreign && !cp_is_capturing(stream->handle);
+    if (!cp_may_call_cuda() || pool->in_driver || stream->foreign || cp_is_other_threads(stream)) return false;
+    return !cp_is_capturing(stream->handle);
 }
 
 /* Allocating */

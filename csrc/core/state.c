@@ -125,15 +125,20 @@ cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices) {
 }
 
 cp_status cp_pool_wait(cp_pool *pool) {
-    uint64_t devices, active;
+    uint64_t devices;
     if (cp_open_captures) return CP_CAPTURING;
     cp_pool_finish_frees(pool);
     uint64_t tick = pool->order.tick, known = pool->order.devices;
     begin_wait(pool);
-    cp_status status = cp_find_devices_to_await(pool->device, &devices);
-    if (!status) status = cp_find_active_devices(&active); /* a wait must not bring back a context that was reset */
-    if (!status) status = cp_wait_for((devices | known) & active);
+    cp_status status = cp_find_devices_to_await(pool->device, known, &devices);
+    if (!status) status = cp_wait_for(devices);
     return end_wait(pool, status, tick);
+}
+
+cp_status cp_pool_wait_beside_capture(cp_pool *pool) {
+    uint64_t tick = pool->order.tick;
+    begin_wait(pool);
+    return end_wait(pool, cp_wait_beside_capture(pool->device), tick);
 }
 
 cp_status cp_pool_wait_for_fence(cp_pool *pool) {

@@ -69,6 +69,8 @@ static inline cp_block *cp_block_starting_with(const cp_span *span) {
 /* Waits for the GPU, as cudaFree does. CP_CAPTURING if that would spoil a capture. */
 cp_status cp_pool_wait(cp_pool *pool);
 cp_status cp_pool_wait_for(cp_pool *pool, uint64_t devices);
+/* The nearest thing that a capture allows; see cp_wait_beside_capture. */
+cp_status cp_pool_wait_beside_capture(cp_pool *pool);
 /* Waits for the pool's fence, if it has one. A capture allows that. */
 cp_status cp_pool_wait_for_fence(cp_pool *pool);
 /* Waits for one marker, which advances nothing. */

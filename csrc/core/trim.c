@@ -20,10 +20,12 @@ bool cp_is_reclaimable(cp_pool *pool, const cp_span *span) {
            may_release(&(release_rule){pool, UINT64_MAX, NULL}, span);
 }
 
-bool cp_pool_has_free_chunk(cp_pool *pool) {
+/* A graph that has been dropped lives until its launches have finished, so a wait may free its memory too. */
+bool cp_pool_has_free_chunk(cp_pool *pool, const cp_owner *only) {
+    if (pool->order.captured && !only) return true;
     CP_FOR_EACH_OWNER (owner, &pool->order.owners)
-        if (owner->first_pending) return true;
-    return cp_space_find_free_chunk(cp_space_of(pool), 0, may_release, &(release_rule){pool, UINT64_MAX, NULL});
+        if ((!only || owner == only) && (owner->first_pending || (owner->graph && owner->list.bytes))) return true;
+    return cp_space_find_free_chunk(cp_space_of(pool), 0, may_release, &(release_rule){pool, UINT64_MAX, only});
 }
 
 static cp_status release(cp_pool *pool, uint64_t keep, const release_rule *rule) {
@@ -42,12 +44,10 @@ cp_status cp_pool_release(cp_pool *pool, uint64_t keep, uint64_t until, const cp
 
 cp_status cp_pool_shrink(cp_pool *pool, uint64_t keep, const cp_owner *only) {
     cp_order_collect_graphs(&pool->order);
-    cp_captures_hold();
-    bool worth_a_wait = cp_pool_has_free_chunk(pool);
+    bool worth_a_wait = cp_pool_has_free_chunk(pool, only);
     cp_status status = worth_a_wait ? cp_pool_wait(pool) : CP_OK;
     /* With no chunk to go, this only makes the calls that are owed. */
     if (!status) status = cp_pool_release(pool, worth_a_wait ? keep : UINT64_MAX, pool->order.done, only);
-    cp_captures_let_go();
     return status;
 }
 

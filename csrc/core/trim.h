@@ -4,10 +4,9 @@
 
 /* Whether a wait would let the span's memory be released. */
 bool cp_is_reclaimable(cp_pool *pool, const cp_span *span);
-/* Whether a wait would let any chunk be released. */
-bool cp_pool_has_free_chunk(cp_pool *pool);
-/* Releases the chunks that were free by the tick `until`, down to `keep` bytes. With `only`, that is just those which
- * that stream may use. */
+/* Whether a wait might let any chunk be released. With `only`, that is just those which that stream may use. */
+bool cp_pool_has_free_chunk(cp_pool *pool, const cp_owner *only);
+/* Releases the chunks that were free by the tick `until`, down to `keep` bytes. */
 cp_status cp_pool_release(cp_pool *pool, uint64_t keep, uint64_t until, const cp_owner *only);
 /* Waits, and then releases. It does neither if no chunk could go. CP_CAPTURING if a capture forbids it. */
 cp_status cp_pool_shrink(cp_pool *pool, uint64_t keep, const cp_owner *only);

@@ -43,8 +43,23 @@ static int truth_of(PyObject *answer) {
     return truth;
 }
 
+static void end_thread(PyObject *Py_UNUSED(capsule)) {
+    if (Py_IsInitialized()) cp_announce_thread_end();
+}
+
+/* Python clears a thread's dictionary in that thread, just before it ends. */
+static bool watch_thread(void) {
+    PyObject *dictionary = PyThreadState_GetDict();
+    if (!dictionary || PyDict_GetItemString(dictionary, "cupool")) return true;
+    PyObject *capsule = PyCapsule_New(&cp_cupy, NULL, end_thread);
+    bool stored = capsule && PyDict_SetItemString(dictionary, "cupool", capsule) == 0;
+    Py_XDECREF(capsule);
+    return stored;
+}
+
 bool cp_find_out_if_lasting(cp_stream_name *name, PyObject *object) {
-    if (name->handle <= CU_STREAM_PER_THREAD_HANDLE) return true;
+    if (name->handle <= CU_STREAM_PER_THREAD_HANDLE)
+        return name->handle != CU_STREAM_PER_THREAD_HANDLE || watch_thread();
     int lasts = truth_of(PyObject_CallFunctionObjArgs(cp_cupy.stream_lasts, object, NULL));
     name->lasting = lasts == 1;
     return lasts >= 0;

@@ -15,8 +15,7 @@ atomic_int cp_open_captures;
 atomic_uint cp_graph_deaths;
 atomic_uint_least64_t cp_epoch;
 
-static pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
-static _Thread_local int holds;
+static pthread_rwlock_t gates[CP_MAX_DEVICES] = {[0 ... CP_MAX_DEVICES - 1] = PTHREAD_RWLOCK_INITIALIZER};
 
 /* It guards both lists, and is never held during a CUDA call. */
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
@@ -120,12 +119,12 @@ cp_status cp_capture_begin(const cp_stream_name *name, uint64_t group) {
     cp_stream_pause(entry->stream);
     if (entry->legacy) cp_stream_pause(entry->legacy);
     entry->graph->living++;
-    pthread_rwlock_wrlock(&gate);
+    pthread_rwlock_wrlock(&gates[name->device]);
     CP_LOCK(&lock);
     entry->next = captures;
     captures = entry;
     cp_open_captures++;
-    pthread_rwlock_unlock(&gate);
+    pthread_rwlock_unlock(&gates[name->device]);
     return CP_OK;
 }
 
@@ -199,22 +198,25 @@ cp_status cp_graph_of(cp_stream *stream, bool ask, cp_graph **graph) {
 
 /* Keeping captures away */
 
-void cp_captures_hold(void) {
-    if (!holds++) pthread_rwlock_rdlock(&gate);
+static cp_status check_stream(cp_stream *stream, void *unused) {
+    (void)unused;
+    return cp_stream_is_capturing(stream) ? CP_CAPTURING : CP_OK;
 }
 
-void cp_captures_let_go(void) {
-    if (!--holds) pthread_rwlock_unlock(&gate);
+/* A capture on a blocking stream shows on the legacy one, even if no pool knows either. */
+static cp_status call_unless_capturing(int device, cp_status (*call)(int, void *), void *context) {
+    CP_TRY(cp_open_captures ? CP_CAPTURING : cp_streams_visit(check_stream, NULL));
+    CP_ENTER(device);
+    if (cp_is_capturing(CU_STREAM_LEGACY_HANDLE) || cp_is_capturing(CU_STREAM_PER_THREAD_HANDLE)) return CP_CAPTURING;
+    return call(device, context);
 }
 
-cp_status cp_check_no_capture(void) {
-    bool capturing = cp_open_captures != 0;
-    for (uint64_t key = 0; !capturing;) {
-        cp_stream *stream = cp_stream_from(key);
-        if (!stream) return CP_OK;
-        capturing = cp_stream_is_capturing(stream);
-        key = stream->node.key + 1;
-        cp_stream_drop(stream);
+cp_status cp_without_captures(uint64_t devices, cp_status (*call)(int, void *), void *context) {
+    CP_FOR_EACH_DEVICE (device, devices) {
+        pthread_rwlock_rdlock(&gates[device]);
+        cp_status status = call_unless_capturing(device, call, context);
+        pthread_rwlock_unlock(&gates[device]);
+        CP_TRY(status);
     }
-    return CP_CAPTURING;
+    return CP_OK;
 }

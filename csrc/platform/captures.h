@@ -36,9 +36,6 @@ void cp_graph_drop(cp_graph *graph);
 /* A living graph may use addresses from before this epoch, even after their free. 0 if no graph is living. */
 uint64_t cp_graph_horizon(void);
 
-/* A wait for a whole device, or an event on it, spoils any capture. Between these two calls, none is announced. Holds
- * nest. */
-void cp_captures_hold(void);
-void cp_captures_let_go(void);
-/* CP_CAPTURING if a capture is announced, or a stream that can be asked is capturing. */
-cp_status cp_check_no_capture(void);
+/* A wait for a whole device, or an event on it, spoils any capture. So this makes the call for each device, in its
+ * context, while no capture can be announced there. It gives CP_CAPTURING if a stream is known to be capturing. */
+cp_status cp_without_captures(uint64_t devices, cp_status (*call)(int device, void *context), void *context);

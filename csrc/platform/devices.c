@@ -65,36 +65,22 @@ static cp_status remove_strangers(int device, uint64_t candidates, uint64_t *dev
     return CU(MemFree, address);
 }
 
-cp_status cp_find_devices_to_await(int device, uint64_t *devices) {
+cp_status cp_find_devices_to_await(int device, uint64_t users, uint64_t *devices) {
     CP_TRY(cp_find_active_devices(devices));
     uint64_t mine = cp_this_thread()->devices, others = 0;
-    CP_FOR_EACH_DEVICE (each, *devices)
+    CP_FOR_EACH_DEVICE (each, *devices & ~users)
         if (each != device && threads_on[each] > (int)(mine >> each & 1)) others |= cp_bit(each);
     if (device < 0) *devices &= mine | ~others; /* cuMemFreeHost does its own waiting */
     if (device >= 0 && others && *devices & cp_bit(device)) remove_strangers(device, others, devices);
     return CP_OK;
 }
 
-/* A capture on a blocking stream shows on the legacy one, even if no pool knows either. */
-static cp_status check_default_streams(void) {
-    return cp_is_capturing(CU_STREAM_LEGACY_HANDLE) || cp_is_capturing(CU_STREAM_PER_THREAD_HANDLE) ? CP_CAPTURING
-                                                                                                    : CP_OK;
-}
-
-static cp_status wait_for_device(int device) {
-    CP_ENTER(device);
-    CP_TRY(check_default_streams());
+static cp_status synchronize(int device, void *unused) {
+    (void)device, (void)unused;
     return cp_driver_status("cuCtxSynchronize", cp_cu.CtxSynchronize());
 }
 
-cp_status cp_wait_for(uint64_t devices) {
-    cp_captures_hold();
-    cp_status status = cp_check_no_capture();
-    CP_FOR_EACH_DEVICE (device, devices)
-        if (!status) status = wait_for_device(device);
-    cp_captures_let_go();
-    return status;
-}
+cp_status cp_wait_for(uint64_t devices) { return cp_without_captures(devices, synchronize, NULL); }
 
 cp_status cp_wait_for_devices(void) {
     uint64_t devices;
@@ -102,11 +88,26 @@ cp_status cp_wait_for_devices(void) {
     return cp_device_count() ? cp_wait_for(devices) : CP_OK;
 }
 
+static cp_status wait_for_stream(cp_stream *stream, void *device) {
+    cp_marker *marker = NULL;
+    if (stream->device == *(int *)device) cp_stream_cover(stream, stream->marks, false, &marker);
+    cp_status status = marker ? cp_marker_wait(marker) : CP_OK;
+    cp_marker_drop(marker);
+    return status;
+}
+
+cp_status cp_wait_beside_capture(int device) {
+    uint64_t address;
+    CP_TRY(cp_streams_visit(wait_for_stream, &device));
+    CP_ENTER(device);
+    CP_TRY(CU(MemAlloc, &address, 1));
+    return CU(MemFree, address);
+}
+
 /* Fences */
 
-static cp_status record_on(cp_fence *fence, int device) {
-    CP_ENTER(device);
-    CP_TRY(check_default_streams());
+static cp_status record_on(int device, void *context) {
+    cp_fence *fence = context;
     CP_TRY(cp_marker_record(device, CP_ALL_STREAMS, &fence->markers[device]));
     fence->devices |= cp_bit(device);
     return CP_OK;
@@ -116,11 +117,7 @@ cp_status cp_fence_record(cp_fence *fence) {
     uint64_t devices;
     cp_fence fresh = {0};
     CP_TRY(cp_find_active_devices(&devices));
-    cp_captures_hold();
-    cp_status status = cp_check_no_capture();
-    CP_FOR_EACH_DEVICE (device, devices)
-        if (!status) status = record_on(&fresh, device);
-    cp_captures_let_go();
+    cp_status status = cp_without_captures(devices, record_on, &fresh);
     cp_fence_drop(status ? &fresh : fence);
     if (!status) *fence = fresh;
     return status;

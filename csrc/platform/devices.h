@@ -11,11 +11,15 @@ cp_status cp_adopt_context(int device, uint64_t *foreign_id);
 void cp_note_thread(int device);
 
 /* The devices to wait for before memory of `device`, or -1 for the host, is released. That is every active one, except
- * those that another thread allocates on and that have no peer access to `device`. cudaFree does not wait for these
- * either, and their work may be a collective that waits for this thread. */
-cp_status cp_find_devices_to_await(int device, uint64_t *devices);
+ * those that another thread allocates on, that have no peer access to `device`, and that are not among the memory's
+ * known `users`. cudaFree does not wait for these either, and their work may be a collective that waits for this
+ * thread. */
+cp_status cp_find_devices_to_await(int device, uint64_t users, uint64_t *devices);
 /* Blocks until those devices are idle. CP_CAPTURING if that would spoil a capture. */
 cp_status cp_wait_for(uint64_t devices);
+/* Waits for each stream that is known and can be asked, and then as cudaFree does, which is how CuPy's pool covers the
+ * others. That spoils no capture. */
+cp_status cp_wait_beside_capture(int device);
 
 /* A fence completes after all the work that every active device had when it was recorded. */
 typedef struct {

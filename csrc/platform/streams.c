@@ -29,7 +29,7 @@ void cp_stream_drop(cp_stream *stream) {
     free(stream);
 }
 
-cp_stream *cp_stream_from(uint64_t key) {
+static cp_stream *stream_from(uint64_t key) {
     pthread_mutex_lock(&tree_lock);
     cp_stream *stream = CP_RECORD(cp_tree_from(streams, key, 0), cp_stream, node);
     if (stream) stream->references++;
@@ -45,10 +45,21 @@ static void forget(cp_stream *stream) {
 }
 
 cp_stream *cp_stream_at(uint64_t key) {
-    cp_stream *stream = cp_stream_from(key);
+    cp_stream *stream = stream_from(key);
     if (!stream || stream->node.key == key) return stream;
     cp_stream_drop(stream);
     return NULL;
+}
+
+cp_status cp_streams_visit(cp_status (*visit)(cp_stream *, void *), void *context) {
+    for (cp_stream *stream = stream_from(0); stream;) {
+        uint64_t key = stream->node.key;
+        cp_status status = visit(stream, context);
+        cp_stream_drop(stream);
+        CP_TRY(status);
+        stream = stream_from(key + 1);
+    }
+    return CP_OK;
 }
 
 /* Adds a copy of `model`, unless another thread has been quicker. */
@@ -99,14 +110,16 @@ static cp_status check_identity(const cp_stream *known, cp_stream *model, bool *
 }
 
 cp_status cp_stream_find(const cp_stream_name *name, bool ask, cp_stream **result) {
-    bool is_default = name->handle <= CU_STREAM_PER_THREAD_HANDLE, replaced = false;
+    bool is_default = name->handle <= CU_STREAM_PER_THREAD_HANDLE;
     cp_stream model = {.handle = CP_MAX(name->handle, (uintptr_t)CU_STREAM_LEGACY_HANDLE),
                        .device = name->device,
+                       .thread = name->handle == CU_STREAM_PER_THREAD_HANDLE ? cp_thread() : 0,
                        .blocking = is_default,
                        .foreign = name->context_id != 0,
                        .lasting = is_default || name->lasting};
     uint64_t key = cp_stream_key(name);
     cp_stream *known = cp_stream_at(key);
+    bool replaced = known && cp_is_other_threads(known);
     cp_status status = ask && !is_default ? check_identity(known, &model, &replaced) : CP_OK;
     if (known && !status && !replaced) {
         if (name->lasting && model.driver_id) known->lasting = true;
@@ -127,9 +140,7 @@ bool cp_is_capturing(uintptr_t handle) {
 }
 
 static bool is_reachable(const cp_stream *stream, bool named) {
-    if (stream->destroyed || stream->foreign) return false;
-    if (stream->handle != CU_STREAM_PER_THREAD_HANDLE) return named || stream->lasting;
-    return stream->node.key == cp_stream_key(&(cp_stream_name){.handle = stream->handle, .device = stream->device});
+    return !stream->destroyed && !stream->foreign && !cp_is_other_threads(stream) && (named || stream->lasting);
 }
 
 static cp_status check_not_capturing(const cp_stream *stream) {

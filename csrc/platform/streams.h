@@ -20,6 +20,7 @@ typedef struct {
     cp_node node; /* its key is that of cp_stream_key */
     uintptr_t handle;
     int device;
+    uint32_t thread;     /* whose default stream it is, or 0 */
     uint64_t serial;     /* rises from one record to the next */
     uint64_t driver_id;  /* of a borrowed stream, or 0 if it has not been asked for */
     uint64_t context_id; /* of the device's primary context, when the record was made */
@@ -37,12 +38,17 @@ typedef struct {
     int pauses;                  /* while above 0, no work can be queued, so the latest mark covers all of it */
 } cp_stream;
 
-/* Handles up to 2 mean another stream in each context, and 2 in each thread too. No real handle has the top bit. */
+/* Handles up to 2 mean another stream in each context, and 2 in each thread too. No real handle has the top bit. A new
+ * thread can get an ended one's key, just as a new stream can get a destroyed one's handle. */
 static inline uint64_t cp_stream_key(const cp_stream_name *name) {
     if (name->handle > CU_STREAM_PER_THREAD_HANDLE) return name->handle;
-    uint64_t thread = name->handle == CU_STREAM_PER_THREAD_HANDLE ? cp_thread() : 0;
+    uint64_t thread = name->handle == CU_STREAM_PER_THREAD_HANDLE ? (uintptr_t)pthread_self() >> 8 : 0;
     uint64_t context = name->context_id ? CP_MAX_DEVICES + name->context_id : (uint64_t)name->device;
-    return (uint64_t)1 << 63 | context << 32 | thread;
+    return (uint64_t)1 << 63 | (context << 40 ^ thread);
+}
+
+static inline bool cp_is_other_threads(const cp_stream *stream) {
+    return stream->thread && stream->thread != cp_thread();
 }
 
 /* Gives a reference to the record. With `ask`, the driver is asked what it knows. Without, the record of a borrowed
@@ -51,9 +57,10 @@ cp_status cp_stream_find(const cp_stream_name *name, bool ask, cp_stream **strea
 /* These two accept NULL, and make no CUDA call. */
 cp_stream *cp_stream_share(cp_stream *stream);
 void cp_stream_drop(cp_stream *stream);
-/* A reference to the record with that key, or NULL. The second also takes the first after it. */
+/* A reference to the record with that key, or NULL. */
 cp_stream *cp_stream_at(uint64_t key);
-cp_stream *cp_stream_from(uint64_t key);
+/* Calls `visit` for each stream that is not known to be destroyed, with no lock held, until one call fails. */
+cp_status cp_streams_visit(cp_status (*visit)(cp_stream *, void *context), void *context);
 
 /* Whether the stream is capturing, or is the legacy one and barred by a capture. If the driver fails, it counts as
  * such. Its handle must be valid, and its context current. */

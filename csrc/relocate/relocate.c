@@ -212,11 +212,9 @@ static cp_status run(cp_pool *pool, task *job) {
 
 static cp_status run_locked(cp_pool *pool, task *job) {
     CP_TRY(cp_pool_lock_to_change(pool));
-    cp_captures_hold();
     pool->in_driver++;
     cp_status status = run(pool, job);
     pool->in_driver--;
-    cp_captures_let_go();
     cp_pool_unlock(pool);
     return status == CP_CAPTURING ? cp_fail(status, "live memory cannot move while a stream is capturing") : status;
 }

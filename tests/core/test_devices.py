@@ -356,13 +356,12 @@ def test_a_driver_that_is_not_ready_is_waited_for(sim):
 
 
 @pytest.mark.parametrize("call", ["cuMemMap", "cuMemSetAccess"])
-def test_a_driver_that_is_never_ready_is_out_of_memory(sim, call):
+def test_a_driver_that_is_never_ready_to_map_still_gives_plain_memory(sim, call):
     pool = cupool.MemoryPool()
     kept = allocate(pool, 8 * M, value=2)
     sim.fail(call, forever=True, error=600)
-    with pytest.raises(OutOfMemoryError):
-        pool.malloc(8 * M)
-    assert contents(kept) == {2} and sim.held_bytes() == 8 * M
+    more = allocate(pool, 8 * M, value=3)
+    assert (contents(kept), contents(more), sim.held_bytes()) == ({2}, {3}, 16 * M)
 
 
 def test_a_pair_that_cannot_be_peers_costs_only_those_two_the_vmm_backend(sim):
@@ -379,7 +378,7 @@ def test_a_ninth_peer_is_reported_and_not_asked_for_again():
         cupy.cuda.Device(9).use()
         cupy.cuda.runtime.free(0)
         cupy.cuda.Device(0).use()
-        pool = cupool.MemoryPool()
+        pool = cupool.MemoryPool("vmm")
         blocks = [pool.malloc(2**21)]
         sim.reset()
         blocks.append(pool.malloc(2**21))

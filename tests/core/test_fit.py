@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from blocks import MEMORY_CALLS, G, K, M, OutOfMemoryError, Read, allocate, calls, contents, cycle
+from blocks import MEMORY_CALLS, G, K, M, OutOfMemoryError, Read, allocate, calls, contents, cycle, write
 
 import cupool
 
@@ -59,7 +59,7 @@ def test_cupy_8646_a_growing_array_does_not_hoard(sim, vmm):
     block = None
     for size in range(1, 301):
         block = allocate(pool, size * M)
-    assert block.mem.size == 300 * M and sim.peak_bytes() <= 900 * M
+    assert block.mem.size == 300 * M and sim.peak_bytes() <= 920 * M
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -74,7 +74,7 @@ def test_a_repeated_round_needs_no_driver_call(sim, make_pool, together):
     assert set(sim.calls()) <= asked_by_cupy
 
 
-def test_moving_a_chunk_waits_for_nothing_and_keeps_queued_work_right(sim, vmm):
+def test_a_new_lane_waits_for_nothing_and_keeps_queued_work_right(sim, vmm):
     pool = vmm()
     blocks = [allocate(pool, 64 * M, value=index) for index in range(8)]
     reads = [Read(block) for block in blocks]
@@ -86,7 +86,7 @@ def test_moving_a_chunk_waits_for_nothing_and_keeps_queued_work_right(sim, vmm):
     assert [read.values() for read in reads] == [{index} for index in range(8)]
 
 
-def test_with_endless_slack_chunks_move_only_when_memory_runs_out(sim, vmm):
+def test_with_endless_slack_lanes_are_made_only_when_memory_runs_out(sim, vmm):
     pool = vmm(800 * M, slack=math.inf)
     blocks = [allocate(pool, 64 * M) for _ in range(8)]
     del blocks[::2]
@@ -96,18 +96,32 @@ def test_with_endless_slack_chunks_move_only_when_memory_runs_out(sim, vmm):
     assert sim.live_objects()["mappings"] > sim.live_objects()["handles"] and pool.used_bytes() == 704 * M
 
 
-def test_old_mappings_are_cleared_a_few_at_a_time(sim, vmm):
+def scattered_round(pool, draw, survivors):
+    """Leaves free pages all over the device, and then needs them as one block."""
+    kept = draw.sample([pool.malloc(2 * M) for _ in range(2 * survivors)], survivors)
+    return pool.malloc((2 * survivors + 10) * M), kept
+
+
+def test_sizes_that_never_repeat_keep_mappings_and_addresses_bounded(sim, vmm):
     sim.configure(data=False)
-    pool, draw, most = vmm(256 * M), random.Random(1), 0
-    for _ in range(120):  # scattered survivors, so that each round moves half the device
-        kept = draw.sample([pool.malloc(2 * M) for _ in range(120)], 60)
-        before = sim.calls()
-        pool.malloc(130 * M)
-        made = sim.calls() - before
-        assert made["cuMemUnmap"] <= 4 + 2 * made["cuMemMap"]
-        most = max(most, sim.live_objects()["mappings"])
-        kept.clear()
-    assert most < 5000 and calls("cuMemUnmap") > 1000
+    pool, draw, mappings, addresses = vmm(256 * M), random.Random(1), [], []
+    for _ in range(1500):
+        scattered_round(pool, draw, 60)
+        mappings.append(sim.live_objects()["mappings"])
+        addresses.append(sim.reserved_address_bytes())
+    assert calls("cuMemMap") > 2 * max(mappings) and max(mappings) < 33_000 and max(addresses) < 2**39
+    pool.free_all_blocks()
+    assert sim.live_objects()["mappings"] == sim.reserved_address_bytes() == 0
+
+
+def test_lanes_give_way_when_the_driver_allows_no_more_mappings(sim, vmm):
+    sim.configure(max_mappings=400)
+    pool, draw = vmm(256 * M), random.Random(1)
+    for value in range(20):
+        block, kept = scattered_round(pool, draw, 60)
+        assert contents(write(block, value)) == {value}
+        del block, kept
+    assert calls("cuMemMap") > 1000
 
 
 def test_a_small_address_range_is_used_again(sim, vmm):

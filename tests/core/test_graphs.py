@@ -51,7 +51,8 @@ def test_cupy_9655_a_graph_keeps_its_blocks_and_then_returns_them(sim, make_pool
     more.clear()
     settle()
     held = pool.total_bytes()
-    more = [pool.malloc(16 * M) for _ in range(7)]
+    with capturing:
+        more = [pool.malloc(16 * M) for _ in range(6)]  # the seventh is the default stream's
     assert pool.total_bytes() == held
     more.clear()
     pool.free_all_blocks()
@@ -342,11 +343,10 @@ def test_a_capture_that_another_library_announced_keeps_cupys_old_pool_from_trim
     assert library.cupool_begin_capture(0, ctypes.c_void_p(handle)) == 0
     runtime.streamBeginCapture(handle, GLOBAL)
     pool.free_all_blocks()
+    assert old_pool.total_bytes() > 0
     runtime.graphDestroy(runtime.streamEndCapture(handle))
     library.cupool_end_capture(ctypes.c_void_p(handle))
     runtime.streamDestroy(handle)
-    assert old_pool.total_bytes() > 0
-    pool.free_all_blocks()
     assert old_pool.total_bytes() == 0
 
 

@@ -1,5 +1,6 @@
 """Pinned and pageable memory."""
 
+import ctypes
 import pickle
 
 import numpy as np
@@ -32,7 +33,7 @@ def test_counters_limit_and_trim(cupy, sim):
     pool = cupool.PinnedMemoryPool(limit="8MiB")
     block = pool.malloc(3 * M)
     assert isinstance(block, cupy.cuda.PinnedMemoryPointer) and block.size() == len(memoryview(block)) == 3 * M
-    assert (pool.used_bytes(), pool.free_bytes(), pool.total_bytes(), pool.get_limit()) == (3 * M, M, 4 * M, 8 * M)
+    assert (pool.used_bytes(), pool.free_bytes(), pool.total_bytes(), pool.get_limit()) == (3 * M, 0, 3 * M, 8 * M)
     with pytest.raises(OutOfMemoryError):
         pool.malloc(6 * M)
     del block
@@ -196,8 +197,11 @@ def test_pinned_memory_that_waits_for_a_stream_is_bounded_without_a_wait_for_the
 def test_pinned_memory_comes_and_goes_beside_a_capture_that_nobody_announced(cupy, sim, pinned):
     runtime = cupy.cuda.runtime
     handle = runtime.streamCreateWithFlags(1)
-    runtime.streamBeginCapture(handle, runtime.streamCaptureModeGlobal)
-    for size in (600, 600, 3, 550):
+    assert (
+        ctypes.CDLL("libcuda.so.1").cuStreamBeginCapture_v2(ctypes.c_void_p(handle), runtime.streamCaptureModeGlobal)
+        == 0
+    )
+    for size in (600, 600, 550):
         pinned.malloc(size * M)
     runtime.graphDestroy(runtime.streamEndCapture(handle))
     runtime.streamDestroy(handle)
@@ -211,5 +215,5 @@ def test_idle_pinned_memory_is_not_released_while_that_would_wait(cupy, sim, pin
         pinned.malloc(size * M)
         sim.drain()
     assert sim.waits() == 0
-    pinned.malloc(630 * M)
-    assert pinned.total_bytes() == 630 * M
+    pinned.malloc(1000 * M)
+    assert pinned.total_bytes() == 1000 * M

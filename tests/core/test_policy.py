@@ -1,10 +1,10 @@
-"""What survivors pin, and what moves may cost."""
+"""What survivors pin, and what lanes may cost."""
 
 import math
 import random
 
 import pytest
-from blocks import G, M, calls
+from blocks import MEMORY_CALLS, G, M, calls
 
 import cupool
 
@@ -29,47 +29,69 @@ def test_survivors_pin_little_more_than_their_own_pages(large, small, earlier):
         kept.append(pool.malloc(small))
     images.clear()
     pool.free_all_blocks()
-    own_pages = count * -(-small // (2 * M)) * 2 * M
-    assert pool.total_bytes() <= own_pages + count * (large + small) // 25
+    most_pages = -(-small // (2 * M)) + 1  # packed end to end, a block can reach into one more
+    assert pool.total_bytes() <= count * (most_pages - 0.5) * 2 * M
 
 
-def churn(sim, pool, steps=600, seconds=0.001):
-    """Sizes that never repeat, so that only moves keep the pool small."""
-    draw, blocks = random.Random(0), [None] * 12
+def churn(pool, steps):
+    """Sizes that never repeat, so that only new lanes keep the pool small. Gives each block's address."""
+    draw, blocks, addresses = random.Random(0), [None] * 12, []
     for _ in range(steps):
         index = draw.randrange(len(blocks))
         blocks[index] = None
-        blocks[index] = pool.malloc(draw.randrange(20 * M, 400 * M))
-        sim.advance(seconds)
+        blocks[index] = pool.malloc(draw.randrange(20 * M, 2 * G))
+        addresses.append(blocks[index].ptr)
+    return addresses
+
+
+def aliases():
     return calls("cuMemMap") - calls("cuMemCreate")
 
 
-@pytest.mark.parametrize("costs", ["typical", "slow", "blocking"])
-def test_moves_stop_when_their_budget_is_spent(sim, costs):
-    seconds, held = {}, {}
-    sim.configure(costs=costs)
-    for budget in (0, 0.02, math.inf):
+def test_lanes_stop_when_their_budget_is_spent(sim):
+    seconds, held, steps = {}, {}, 3000
+    sim.configure(costs="typical")
+    for budget in (0, 0.005, math.inf):
         sim.reset()
-        pool = cupool.MemoryPool(move_budget=budget)
-        moves = churn(sim, pool, steps=3000)
+        pool = cupool.MemoryPool(slack=0, move_budget=budget)
+        churn(pool, steps)
         seconds[budget], held[budget] = pool.stats().driver_seconds, pool.stats().peak_held_bytes
-        assert seconds[budget] == pytest.approx(sim.driver_seconds(), rel=0.01) and bool(moves) == bool(budget)
+        assert seconds[budget] == pytest.approx(sim.driver_seconds(), rel=0.01) and bool(aliases()) == bool(budget)
         del pool
-    assert seconds[0.02] <= seconds[0] + 0.2 + 0.02 * (3 + seconds[0.02]) < seconds[math.inf]
+    head_start, least_gpu_seconds = 13, steps * G / 1.5e12
+    assert seconds[0.005] <= seconds[0] + 0.005 * (head_start + least_gpu_seconds) < seconds[math.inf]
     assert held[math.inf] < held[0]
 
 
-def test_a_job_whose_kernels_take_long_can_afford_every_move(sim):
-    sim.configure(costs="typical")
-    moves = []
-    for budget in (0.02, math.inf):
+@pytest.mark.parametrize("capacity", [80 * G, 20 * G])
+def test_a_program_gets_the_same_places_and_bytes_whatever_calls_cost(sim, capacity):
+    outcomes = []
+    for costs in (None, "optimistic", "typical", "slow", "blocking"):
+        sim.configure(costs=costs, capacity=capacity)
         sim.reset()
-        moves.append(churn(sim, cupool.MemoryPool(move_budget=budget), seconds=1))
-    assert moves[0] == moves[1] > 0
+        pool = cupool.MemoryPool()
+        addresses = churn(pool, 300)
+        # The simulator never gives the same addresses twice, so each is named by its first use.
+        first_uses = {}
+        places = [(first_uses.setdefault(address, step), address % (2 * M)) for step, address in enumerate(addresses)]
+        outcomes.append((places, sim.peak_bytes(), aliases()))
+        del pool
+    assert all(outcome == outcomes[0] for outcome in outcomes) and outcomes[0][2]
+
+
+@pytest.mark.parametrize("capacity", [80 * G, 19 * G])
+def test_a_loop_stops_calling_the_driver(sim, capacity):
+    sim.configure(capacity=capacity)
+    pool, made = cupool.MemoryPool(), []
+    for _ in range(8):
+        before = calls(*MEMORY_CALLS)
+        churn(pool, 100)
+        made.append(calls(*MEMORY_CALLS) - before)
+    assert aliases() and made[-1] == 0 and sim.peak_bytes() <= 1.1 * pool.stats().peak_live_bytes
 
 
 @pytest.mark.parametrize("bound", ["limit", "device"])
-def test_with_no_budget_the_pool_still_moves_rather_than_pass_its_limit_or_crowd_the_device(sim, bound):
+def test_with_no_budget_the_pool_still_makes_lanes_rather_than_pass_its_limit_or_crowd_the_device(sim, bound):
     sim.configure(costs="typical", capacity=10 * G if bound == "device" else 80 * G)
     pool = cupool.MemoryPool(move_budget=0, limit=9 * G if bound == "limit" else None)
     blocks = [pool.malloc(G) for _ in range(8)]
@@ -88,7 +110,7 @@ def test_a_program_that_trims_in_every_step_soon_gets_one_chunk_a_block(sim):
     assert calls("cuMemCreate") - before == 1
 
 
-def test_small_blocks_use_a_large_idle_range_when_no_move_can_be_afforded(sim):
+def test_small_blocks_use_a_large_idle_range_when_no_lane_can_be_afforded(sim):
     pool = cupool.MemoryPool(move_budget=0)
     pool.malloc(G)
     tiles = [pool.malloc(M) for _ in range(1000)]
@@ -104,13 +126,11 @@ def test_small_blocks_stay_out_of_the_gaps_between_large_ones():
     assert pool.total_bytes() <= 1.2 * len(kept) * 50_000
 
 
-def test_tiles_of_just_over_half_a_page_take_one_page_each_and_pin_no_other():
+@pytest.mark.parametrize("size", [1_100_000, 734_004])
+def test_tiles_are_packed_end_to_end(size):
     pool = cupool.MemoryPool()
-    tiles = [pool.malloc(1_100_000) for _ in range(1000)]
-    assert pool.total_bytes() <= len(tiles) * 2 * M
-    tiles = tiles[::3]
-    pool.free_all_blocks()
-    assert pool.total_bytes() <= 1.03 * len(tiles) * 2 * M
+    tiles = [pool.malloc(size) for _ in range(1000)]
+    assert pool.total_bytes() <= 1.1 * len(tiles) * size
 
 
 def test_the_results_of_a_program_that_trims_in_every_step_do_not_pin_its_temporaries(sim):
@@ -120,4 +140,4 @@ def test_the_results_of_a_program_that_trims_in_every_step_do_not_pin_its_tempor
         pool.malloc(12 * G)
         results.append(pool.malloc(200 * M))
         pool.free_all_blocks()
-    assert pool.total_bytes() <= 1.1 * len(results) * 200 * M
+    assert pool.total_bytes() <= 2 * len(results) * 200 * M

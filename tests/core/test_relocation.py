@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import pytest
 from blocks import MEMORY_CALLS, G, K, M, OutOfMemoryError, Read, allocate, calls, contents, cycle, stream, write
-from support import run_python
 
 import cupool
 from cupool._native import ffi, lib
@@ -19,8 +18,8 @@ def scatter(pool, count=40):
     """Leaves `count` blocks of 2 MiB, each alone in a chunk of 8 MiB."""
     for block in [pool.malloc(8 * M) for _ in range(count)]:
         del block
-    pairs = [(allocate(pool, 2 * M, value=value), pool.malloc(6 * M)) for value in range(1, count + 1)]
-    return [kept for kept, _ in pairs]
+    blocks = [pool.malloc(2 * M) for _ in range(4 * count)]
+    return [write(block, value) for value, block in enumerate(blocks[1::4], 1)]
 
 
 def values(blocks):
@@ -50,6 +49,7 @@ def test_compact_keeps_only_the_pages_under_live_blocks(sim, make):
     kept = scatter(pool)
     pool.free_all_blocks()
     assert pool.total_bytes() == 320 * M
+    sim.drain()
     reads = [Read(block, stream()) for block in kept]
     assert pool.compact() == 240 * M
     assert pool.total_bytes() == sim.held_bytes() == 80 * M and pool.compact() == 0
@@ -147,12 +147,11 @@ def test_a_graph_may_be_destroyed_while_its_memory_moves(sim, make):
     assert values(kept) == list(range(1, 41))
 
 
-def test_the_error_says_when_compaction_was_not_allowed(make, monkeypatch):
-    monkeypatch.setenv("CUPOOL_COMPACT", "never")
+def test_by_default_nothing_moves_and_the_error_says_what_would_have_helped(make):
     pool = make()
     kept = scatter(pool)
     pool.set_limit(320 * M)
-    with pytest.raises(OutOfMemoryError, match=r'would have freed 240.00 MiB.*compact="never"'):
+    with pytest.raises(OutOfMemoryError, match=r'(?s)would have freed 240.00 MiB.*compact="always".*no other thread'):
         pool.malloc(60 * M)
     with pytest.raises(OutOfMemoryError) as caught:
         pool.malloc(250 * M)
@@ -178,7 +177,7 @@ def test_the_error_says_so_too_when_the_overflow_was_too_small(make, size, verdi
     message = attempt("never")
     assert "could not overflow" in message
     if verdict:
-        assert f'would have freed 240.00 MiB, {verdict} the option is compact="never"' in message
+        assert f"would have freed 240.00 MiB, {verdict} cupool moves live arrays only with" in message
         assert attempt("always") is None
     else:
         assert "would have freed" not in message and attempt("always")
@@ -199,80 +198,16 @@ def test_nothing_moves_during_a_capture(make):
     assert values(kept) == list(range(1, 41))
 
 
-AUTOMATIC = """
-    import sys, threading, time, cupool, cupool.sim as sim
-    sim.enable(capacity="8GiB")
-    import cupy
-    from blocks import M, OutOfMemoryError, contents, stream, write
-    from core.test_relocation import scatter
-
-    pool, stop = cupool.MemoryPool(compact=sys.argv[2]), threading.Event()
-    kept = scatter(pool)
-    pool.set_limit(320 * M)
-
-    def keep_using():
-        own = stream()
-        while not stop.is_set():
-            for block in kept:
-                write(block, 77, own)
-            own.synchronize()
-
-    def has_used():
-        write(kept[0], 1)
-        stop.wait()
-
-    def sleep():
-        while not stop.is_set():
-            time.sleep(0.05)
-
-    targets = {"waits": stop.wait, "sleeps": sleep, "keeps using": keep_using, "has used": has_used}
-    if sys.argv[1] in targets:
-        threading.Thread(target=targets[sys.argv[1]], name="worker").start()
-        time.sleep(0.02)
-    elif sys.argv[1]:
-        sys.modules[sys.argv[1]] = sys
-    try:
-        pool.malloc(230 * M)
-        # Whether the worker runs at the wrong moment is up to the scheduler, so it gets many chances.
-        while sys.argv[2] == "always" and not sim.violations():
-            pool.offload()
-            pool.restore()
-        print("corrupted" if sys.argv[2] == "always" else "compacted")
-    except OutOfMemoryError as error:
-        print(error, sim.violations())
-    stop.set()
-"""
-
-
-@pytest.mark.parametrize(
-    ("other", "mode", "outcome"),
-    [
-        ("", "auto", "compacted"),
-        ("waits", "auto", "compacted"),
-        ("sleeps", "auto", "compacted"),
-        ("keeps using", "auto", "the thread 'worker' might use the GPU"),
-        ("has used", "auto", "another thread that has used CuPy"),
-        ("mpi4py.MPI", "auto", "MPI might use the GPU"),
-        ("keeps using", "always", "corrupted"),  # the same program with the guard removed
-    ],
-)
-def test_automatic_compaction_needs_a_program_that_stands_still(other, mode, outcome):
-    output = run_python(AUTOMATIC, args=[other, mode], timeout=120).stdout
-    assert outcome in output and (output.endswith("[]\n") or "might" not in outcome)
-
-
-def test_a_thread_that_moves_after_it_was_looked_at_stops_the_compaction(make):
-    from cupool._alloc import bystanders
-
-    pool, stop = make(), threading.Event()
-    kept = scatter(pool, 4)
-    seen = bystanders.positions()
-    thread = threading.Thread(target=stop.wait)
-    thread.start()
-    assert pool._relocate_with_gil(0, G, seen) is None
-    stop.set()
-    thread.join()
-    assert pool.total_bytes() == 32 * M and kept
+@pytest.mark.parametrize("call", ["cuMemMap", "cuMemSetAccess"])
+def test_memory_that_cannot_be_mapped_back_is_kept_and_returns_when_the_driver_agrees(sim, make, call):
+    pool = make()
+    kept = scatter(pool, 3)
+    pool.free_all_blocks()
+    sim.fail(call, 2, forever=True)  # the first call is for the copy
+    with pytest.raises(cupool.CupoolError, match="The data is kept"):
+        pool.compact()
+    sim.reset()
+    assert pool.used_bytes() == 6 * M and values(kept) == [1, 2, 3]
 
 
 # Overflow
@@ -292,8 +227,9 @@ def test_only_the_excess_goes_to_the_host_and_the_line_is_named_once(sim, make):
 def test_a_job_that_fits_makes_the_same_calls_with_overflow(sim, make):
     def job(**options):
         pool = make(200 * M, **options)
+        blocks = [pool.malloc(20 * M)]  # with which host memory is tested
         sim.reset()
-        blocks = [pool.malloc(20 * M) for _ in range(10)]
+        blocks += [pool.malloc(20 * M) for _ in range(9)]
         del blocks[::2]
         blocks.append(pool.malloc(100 * M))
         return [sim.calls()[name] for name in MEMORY_CALLS], sim.waits(), sim.host_bytes()
@@ -420,7 +356,7 @@ def test_the_free_ram_and_the_containers_limit_are_heeded(make, tmp_path, files)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"compact": True}, "'auto', 'always', 'never'"),
+        ({"compact": True}, "'never', 'always'"),
         ({"overflow": "plenty"}, "overflow.*GiB"),
         ({"overflow": G, "backend": "malloc"}, "needs the vmm backend"),
         ({"move_budget": -1}, "move_budget must be a fraction"),

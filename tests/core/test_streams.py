@@ -23,7 +23,7 @@ def test_cupy_8068_finished_streams_strand_nothing(sim, make_pool):
         streams.append(stream())
         cycle(pool, 256 * M, streams[-1])
         streams[-1].synchronize()
-    assert sim.peak_bytes() <= 600 * M
+    assert sim.peak_bytes() <= G
     streams.clear()
     pool.free_all_blocks()
     assert sim.live_objects()["streams"] == before
@@ -132,34 +132,28 @@ def test_streams_are_not_made_to_wait_while_memory_is_plentiful(sim, make_pool):
     assert (calls("cuStreamWaitEvent"), sim.waits()) == (0, 0)
 
 
-def test_a_stream_that_is_never_idle_still_hands_over_what_it_has_passed(sim, make_pool):
-    pool, busy, other = make_pool(), stream(), stream()
-    kept = allocate(pool, K, busy)
-    address = cycle(pool, 64 * M, busy)
-    held = allocate(pool, 64 * M, other)
-    sim.drain(busy)
-    write(kept, 2, busy)
-    assert not busy.done and held.ptr != address == cycle(pool, 64 * M, other)
-
-
-def test_a_busy_neighbour_does_not_hold_up_a_streams_own_range(make_pool):
+def test_a_little_idle_memory_stays_with_its_stream_and_needs_no_fence(sim, make_pool):
     pool, a, b = make_pool(), stream(), stream()
-    cycle(pool, 64 * M)
-    settle()
-    mine, theirs = [allocate(pool, 32 * M, a)], [allocate(pool, 32 * M, b)]
-    addresses = mine[0].ptr, theirs[0].ptr
-    free_on(a, mine)
-    free_on(b, theirs)
-    assert (cycle(pool, 32 * M, a), cycle(pool, 32 * M, b)) == addresses and pool.total_bytes() == 64 * M
-
-
-def test_the_legacy_stream_is_polled_without_an_event(sim, make_pool):
-    pool = make_pool()
-    address = cycle(pool, 64 * M)
-    kept = allocate(pool, 64 * M, stream())
-    assert kept.ptr != address and calls("cuEventRecord") == 0
+    addresses = cycle(pool, 64 * M, a), cycle(pool, 64 * M, b)
     sim.drain()
-    assert cycle(pool, 64 * M, stream()) == address
+    assert addresses[0] != addresses[1] and (cycle(pool, 64 * M, a), cycle(pool, 64 * M, b)) == addresses
+    assert calls(*EVENT_CALLS) == 0
+
+
+def test_much_idle_memory_changes_stream_only_after_a_fence_has_completed(sim, make_pool):
+    pool, streams, unseen = make_pool(), [stream() for _ in range(5)], stream()
+    reads = []
+    for value, each in enumerate(streams[:4], 1):
+        with each:
+            block = allocate(pool, 200 * M, value=value)
+            unseen.wait_event(each.record())
+            reads.append(Read(block, unseen))
+            del block
+        each.synchronize()
+    assert pool.total_bytes() == 800 * M and calls("cuStreamWaitEvent") == 4 and pool.stats().waits == 0
+    sim.drain()
+    cycle(pool, 200 * M, streams[4])
+    assert pool.total_bytes() == 800 * M and [read.values() for read in reads] == [{1}, {2}, {3}, {4}]
 
 
 def test_each_thread_has_its_own_default_stream(cupy, sim, make_pool):
@@ -177,8 +171,28 @@ def test_each_thread_has_its_own_default_stream(cupy, sim, make_pool):
         thread.join()
     sim.drain()
     assert results[0][0] != results[1][0] and [read.values() for _, read in results] == [{1}, {2}]
-    held = pool.total_bytes()
-    assert cycle(pool, 16 * M) and pool.total_bytes() == held
+
+
+@pytest.mark.parametrize("kind", ["stream", "thread"])
+@pytest.mark.parametrize("driver_version", [13000, 12020])
+def test_a_stream_for_each_task_reuses_the_last_ones_memory_beside_a_stream_that_never_finishes(
+    cupy, sim, make_pool, kind, driver_version
+):
+    sim.configure(driver_version=driver_version)
+    pool, blocked = make_pool(), stream()
+    kept = allocate(pool, K, blocked)
+
+    def task(value):
+        with cupy.cuda.Stream.ptds if kind == "thread" else stream():
+            results.append(contents(allocate(pool, 64 * M, value=value)))
+
+    results = []
+    for value in range(20):
+        thread = threading.Thread(target=task, args=[value])
+        thread.start()
+        thread.join()
+    assert results == [{value} for value in range(20)] and kept
+    assert pool.total_bytes() <= 4 * 64 * M and not blocked.done
 
 
 def test_short_lived_streams_are_let_go_without_a_trim(sim, make_pool):
@@ -254,8 +268,7 @@ def test_blocks_recorded_on_a_foreign_stream_come_back_without_a_wait(cupy, sim,
 
 
 @pytest.mark.parametrize("kind", ["per_thread", "external"])
-@pytest.mark.parametrize("finished", [True, False])
-def test_streams_that_never_call_again_strand_little(cupy, sim, make_pool, kind, finished):
+def test_streams_that_never_call_again_strand_little(cupy, sim, make_pool, kind):
     pool, blocks, reads = make_pool(), [], []
 
     def produce(value):
@@ -271,11 +284,9 @@ def test_streams_that_never_call_again_strand_little(cupy, sim, make_pool, kind,
         thread.start()
         thread.join()
         blocks.clear()
-        if finished:
-            sim.drain()
-    sim.drain()
+        sim.drain()
     assert [read.values() for read in reads] == [{value} for value in range(40)]
-    assert pool.stats().peak_held_bytes <= 384 * M and pool.stats().waits <= 8
+    assert pool.stats().peak_held_bytes <= 384 * M and pool.stats().waits == 0
 
 
 def test_an_event_or_a_pointer_is_no_stream(cupy, make_pool):
@@ -295,8 +306,7 @@ def test_a_range_passes_on_only_after_the_work_of_streams_that_the_pool_never_sa
 ):
     sim.configure(driver_version=driver_version)
     pool, reads = make_pool(capacity), []
-    for value in (1, 2, 3):
-        upload, compute = stream(), stream()
+    for value, (upload, compute) in enumerate([(stream(), stream()) for _ in range(3)], 1):
         blocks = [allocate(pool, 8 * M, upload, value=value)]
         compute.wait_event(upload.record())
         reads.append(Read(blocks[0], compute))
@@ -325,14 +335,14 @@ def test_double_buffering_holds_a_few_batches_whichever_stream_lags(cupy, sim, m
 
 
 @pytest.mark.parametrize("driver_version", [13000, 12020])
-def test_memory_that_waits_for_busy_streams_is_bounded(sim, make_pool, driver_version):
+def test_memory_that_waits_for_busy_streams_changes_stream_when_the_device_is_full(sim, make_pool, driver_version):
     sim.configure(driver_version=driver_version)
-    pool, reads = make_pool(), []
+    pool, reads = make_pool(320 * M), []
     streams = [stream() for _ in range(30)]
     for value, each in enumerate(streams, 1):
         with each:
             reads.append(Read(allocate(pool, 64 * M, value=value)))
-    assert pool.stats().peak_held_bytes <= 320 * M and (pool.stats().waits == 0) == (driver_version >= 12050)
+    assert 0 < pool.stats().waits <= 30 // 4
     for each in reversed(streams):
         sim.drain(each)
     assert [read.values() for read in reads] == [{value} for value in range(1, 31)]

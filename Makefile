@@ -87,14 +87,14 @@ test-mpi: $(MPI)/ready
 
 # For a machine with a GPU. Once the wheels are fetched, the check needs no network.
 gpu-wheels:
-	$(PYTHON) bench/gpu_check.py wheels --cuda $(CUDA)
+	$(PYTHON) -m bench gpu-check wheels --cuda $(CUDA)
 
 gpu-check:
-	$(PYTHON) bench/gpu_check.py --cuda $(CUDA)
+	$(PYTHON) -m bench gpu-check --cuda $(CUDA)
 
 # For a machine with a GPU, CuPy and pytest, and no network.
 gpu-bundle: $(VENV)/ready
-	$(BIN)/python bench/gpu_bundle.py build/gpu-bundle --python $(FOR_PYTHON) --machine $(FOR_MACHINE)
+	$(BIN)/python -m bench gpu-bundle build/gpu-bundle --python $(FOR_PYTHON) --machine $(FOR_MACHINE)
 
 # Rehearses the bundle on the simulator, with no network and a Python that has CuPy and pytest, but no cffi and no pip.
 test-bundle: gpu-bundle

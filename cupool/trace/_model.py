@@ -62,6 +62,10 @@ class Trace:
     peak_live_bytes: int
     """Over all devices together."""
     warnings: tuple[str, ...] = ()
+    failures: int = 0
+    """How many requests failed."""
+    ends_in_failure: bool = False
+    """Whether the last request was one of those."""
 
     def __len__(self) -> int:
         return len(self.size)

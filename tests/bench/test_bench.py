@@ -5,6 +5,7 @@ import ctypes
 import gzip
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from support import run_python
 
 import cupool
 from cupool.cli import main
-from cupool.cli._bench import _contenders, _machine, _measure, _programs, _run, _script, _terminal
+from cupool.cli._bench import _contenders, _machine, _measure, _overview, _programs, _run, _script
 
 MiB = 2**20
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
@@ -162,6 +163,23 @@ def test_later_passes_are_counted_apart(write):
     assert ten["all_passes_peak_bytes"] == 30 * MiB
 
 
+def test_every_pass_is_kept_on_a_roomy_and_a_nearly_full_device(write):
+    theirs, ours = (pools(write(PINNED_DOWN))[name] for name in ("CuPy", "cupool"))
+    assert theirs["roomy"]["device_bytes"] == 80 * 2**30
+    assert [each["mappings"] for each in theirs["roomy"]["passes"]] == [2, 0, 0, 0, 0, 0, 0, 0]
+    assert theirs["nearly_full"] == {"device_bytes": int(1.04 * 202 * MiB), "passes": [], "ran_out": True}
+    first, *_, eighth = ours["nearly_full"]["passes"]
+    assert first["mappings"] and first["driver_seconds"] and not ours["nearly_full"]["ran_out"]
+    assert (eighth["mappings"], eighth["driver_seconds"]) == (0, 0)
+
+
+def test_a_pool_that_needs_more_than_the_roomy_device_gets_more(write):
+    """On each stream, a small array keeps CuPy's pool from releasing 30 GiB."""
+    steps = [[(n, 30 * 2**30, n), (n, 0, n), (f"small{n}", MiB, n)] for n in (1, 2, 3)]
+    row = pools(write([event for step in steps for event in step]), "--no-fit")["CuPy"]
+    assert row["roomy"]["device_bytes"] > row["peak_bytes"] == 90 * 2**30
+
+
 def test_the_pools_options_reach_it(write):
     trace = write(PINNED_DOWN)
     assert pools(trace, "--backend", "malloc")["cupool"]["peak_bytes"] >= 300 * MiB
@@ -191,13 +209,46 @@ def test_the_summary_is_over_the_traces_that_ran(write):
     summary = result["summary"]["CuPy"]
     assert (summary["traces"], summary["mappings"], summary["worst_peak"]) == (2, 5, 3)
     assert summary["peak"] == pytest.approx(math.sqrt(300 / 202 * 3))
-    assert "out of memory" in "\n".join(_terminal.report_lines(result))
+    assert "out of memory" in "\n".join(_overview.lines(result))
 
 
-def test_the_text_says_what_is_simulated_and_what_is_estimated(write):
+def test_the_overview_has_a_column_for_each_pool_and_a_conclusion(write):
     text = " ".join(bench(write(PINNED_DOWN, "[red]\x1b.csv")).stdout.split())
-    assert "On the simulator, not a GPU" in text and "Estimate, not measured" in text
-    assert "[red]\\x1b: 202.00 MiB live, 4 events" in text and "CuPy 1.485 1.485 2 0" in text
+    assert text.startswith("Live, GPU needed, GiB Held, GiB Driver time, s Trace GiB" + " CuPy cupool" * 3)
+    assert "[red]\\x1b 0.20 0.29 0.20 0.29 0.2" in text
+    assert re.search(r"On the simulator, cupool needs 20\d\.\d\d MiB of GPU memory where CuPy's pool needs 300", text)
+
+
+def test_small_jobs_are_shown_in_mib_and_figures_that_were_not_asked_for_are_left_out(write):
+    text = " ".join(bench(write([("a", 4 * MiB)]), "--no-fit", "--costs", "free").stdout.split())
+    assert "Held, MiB" in text and "GPU needed" not in text
+    assert text.endswith("holds 4.00 MiB of GPU memory where CuPy's pool holds 4.00 MiB, so it saves nothing here.")
+
+
+def test_the_details_show_the_first_and_the_last_pass_on_both_devices(write):
+    text = " ".join(bench(write(PINNED_DOWN), "--details").stdout.split())
+    roomy, nearly_full = text.split("On a roomy GPU.")[1].split("only 4% more than the live memory")
+    assert "Mappings, pass 8" in roomy and re.search(r" trace 2 \d+ 0 0 0\.000 ", roomy)
+    assert re.search(r" trace fails \d+ fails 0 fails 0\.\d+ fails 0\.000 ", nearly_full)
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        (["allocate,0x10", "allocate failure,0x0", "free,0x10"], "ends with a request that failed"),
+        (["allocate failure,0x0", "allocate,0x10"], "leaves out 1 request that failed"),
+    ],
+)
+def test_a_failed_request_gets_a_warning(tmp_path, rows, warning):
+    (tmp_path / "t.csv").write_text("Action,Pointer,Size,Stream\n" + "".join(f"{row},512,0\n" for row in rows))
+    result = bench(tmp_path / "t.csv", "--json")
+    (note,) = json.loads(result.stdout)["notes"]
+    assert warning in note and result.stderr == f"Warning: {note}\n"
+
+
+def test_empty_traces_alone_are_an_error(write):
+    result = bench(write([], "a.csv"), write([], "b.csv"))
+    assert (result.exit_code, result.stdout) == (1, "") and "no allocation to replay in any of the 2" in result.stderr
 
 
 def test_it_leaves_the_process_as_it_was(write, cupy, sim):
@@ -213,7 +264,7 @@ def test_a_pool_that_breaks_the_drivers_rules_gets_no_figures(write, cupy):
             cupy.cuda.runtime.free(0x1234)
 
     rogue = _contenders.Contender("rogue", lambda limit: contextlib.nullcontext(_contenders.OpenPool(free_nonsense)))
-    row = _measure.measure(_machine.Simulator(), _script.load(write(RELAY)), rogue)
+    row = _measure.measure(_machine.Simulator(), _script.load(write(RELAY)), rogue, passes=1)
     assert "rogue broke a rule of the driver" in row.problem and row.peak_bytes is None
 
 
@@ -272,9 +323,9 @@ class TestTheGpuPath:
         return run
 
     def test_it_agrees_with_the_simulators_counters(self, on_gpu, write):
-        result = on_gpu(PINNED_DOWN, 2**40)  # roomy, since the size of a chunk follows the device's
+        result = on_gpu(PINNED_DOWN, _machine.ROOMY)  # the same, since the size of a chunk follows the device's
         counted = pools(write(PINNED_DOWN))
-        assert not result["simulated"] and "simulator" not in list(_terminal.report_lines(result))[-1]
+        assert not result["simulated"] and "simulator" not in " ".join(_overview.lines(result))
         for name in ("cupool", "CuPy"):
             row = result["traces"][0]["pools"][name]
             for key in ("peak_bytes", "mappings", "last_pass_mappings", "all_passes_peak_bytes"):
@@ -301,16 +352,14 @@ def test_the_gpu_is_chosen_when_its_driver_starts(monkeypatch, problem, simulate
     assert _machine.choose(simulate=True).simulated and _machine.choose(busy=True).simulated
 
 
-def test_with_no_argument_in_a_new_process():
-    child = run_python(
-        "from cupool.cli import main; main()",
-        {"CUDA_VISIBLE_DEVICES": ""},
-        args=["bench", "--json", "--no-fit", "--passes=1"],
-    )
-    result = json.loads(child.stdout)
-    assert result["simulated"] and len(result["traces"]) == len(_script.BUNDLED) >= 3
-    assert [program["name"] for program in result["programs"]] == list(_programs.PROGRAMS)
-    assert result["summary"]["cupool"]["peak"] < result["summary"]["CuPy"]["peak"]
+def test_the_bundled_programs_are_run_only_for_the_details_or_on_request(write, monkeypatch):
+    monkeypatch.setattr(_script, "BUNDLED", (write(PINNED_DOWN),))
+    monkeypatch.setattr(_run, "PROGRAMS", {"one_array": _programs.one_array})
+    assert "one_array" not in bench().stdout + bench("--details", "--no-programs").stdout
+    assert "one_array 6.00 6.00 6.20 " in " ".join(bench("--details").stdout.split())
+    assert [program["name"] for program in figures()["programs"]] == ["one_array"]
+    alone = " ".join(bench("--programs").stdout.split())
+    assert "one_array 6.00 6.00 6.00 " in alone and "Trace" not in alone and "saves nothing" in alone
 
 
 def test_without_cupy_it_measures_cupool_alone(write):

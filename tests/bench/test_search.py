@@ -2,22 +2,15 @@
 
 import contextlib
 import dataclasses
-import importlib
-from pathlib import Path
 
 import pytest
 
+from bench.search import command, compose, judge, phases
 from cupool import sim
-from cupool.cli._bench import _compare, _contenders, _terminal
+from cupool.cli._bench import _compare, _contenders, _details
 
 MiB, GiB = 2**20, 2**30
 pytestmark = pytest.mark.usefixtures("sim")
-
-
-@pytest.fixture
-def search(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
-    return importlib.import_module("search")
 
 
 def cupys_pool(change):
@@ -59,33 +52,45 @@ def test_the_figures_and_bounds_are_those_worked_out_by_hand():
         "held_bytes": int(1.1 * needed) + 16 * MiB,
         "driver_seconds": pytest.approx(0.3 + 2 * 400.88e-6 + 0.02 * result["least_gpu_seconds"]),
     }
-    assert "broken: fit, held" in "\n".join(_terminal.program_lines([{"name": "two_sizes", **result}]))
+    assert [line for line in _details.program_lines([{"name": "two_sizes", **result}]) if "breaks" in line] == [
+        "two_sizes breaks the bound on the GPU needed.",
+        "two_sizes breaks the bound on the memory held.",
+    ]
     assert sim.held_bytes() < 100 * MiB
 
 
-def test_only_a_program_whose_arrays_cross_streams_may_hold_more(search):
+def test_only_a_program_whose_arrays_cross_streams_may_hold_more():
     (cupy,) = _contenders.rivals(on_gpu=False)
-    crossing = _compare.run(lambda job: search.phases.hand_over(job, GiB, 0, 1, 3), cupy)
-    apart = _compare.run(lambda job: search.phases.workers(job, GiB // 2, 0, 1, 3, 0), cupy)
+    crossing = _compare.run(lambda job: phases.hand_over(job, GiB, 0, 1, 3), cupy)
+    apart = _compare.run(lambda job: phases.workers(job, GiB // 2, 0, 1, 3, 0), cupy)
     assert [_compare.held_bound(run) // (GiB // 10) for run in (crossing, apart)] == [25, 11]
 
 
 @pytest.mark.parametrize(("change", "kinds"), [(wasteful, {"held", "fit"}), (forgetful, {"time"})])
-def test_a_bad_pool_is_caught_and_the_program_shrunk(search, tmp_path, change, kinds):
+def test_a_bad_pool_is_caught_and_the_program_shrunk(tmp_path, change, kinds):
     loop = {"size": 2 * GiB + 5, "spread": 0, "width": 1, "steps": 400, "result": 0, "trim_every": 0}
-    program = search.compose.Composed(24 * GiB, (("one_array", {"size": MiB, "keep": True}), ("loop", loop)))
+    program = compose.Composed(24 * GiB, (("one_array", {"size": MiB, "keep": True}), ("loop", loop)))
     pool = cupys_pool(change)
-    found = search.breaches(program, program.device, pool)
+    found = judge.breaches(program, program.device, pool)
     assert {breach.kind for breach in found} == kinds
-    shrunk, _ = search.shrink(program, found[0], pool)
+    shrunk, _ = judge.shrink(program, found[0], pool)
     ((name, arguments),) = shrunk.phases
     assert (name, arguments["size"]) == ("loop", 2 * GiB)
     (tmp_path / "found.py").write_text(shrunk.source())
-    assert search.run_file(str(tmp_path / "found.py"), pool)
+    assert command.run_file(str(tmp_path / "found.py"), pool)
 
 
-def test_seeds_are_repeatable_and_reach_every_phase(search):
-    programs = [search.compose.from_seed(seed) for seed in range(search.QUICK)]
-    assert programs == [search.compose.from_seed(seed) for seed in range(search.QUICK)]
-    defined = {name for name, value in vars(search.phases).items() if getattr(value, "__module__", "") == "phases"}
+def test_the_manuals_summary_counts_each_program_once(monkeypatch):
+    program = compose.Composed(24 * GiB, (("one_array", {"size": 2 * GiB, "keep": True}),))
+    monkeypatch.setattr(compose, "from_seed", lambda seed: program)
+    assert command.summary(range(7, 9)).startswith("None of the 2 programs of `python -m bench search --first 7 ")
+    monkeypatch.setattr(_contenders, "cupool", lambda: cupys_pool(wasteful))
+    summary = command.summary(range(7, 9))
+    assert ", 2 break a bound." in summary and "| Memory held | 2 | 1.81 |\n| Driver time | 0 | - |" in summary
+
+
+def test_seeds_are_repeatable_and_reach_every_phase():
+    programs = [compose.from_seed(seed) for seed in range(command.QUICK)]
+    assert programs == [compose.from_seed(seed) for seed in range(command.QUICK)]
+    defined = {name for name, value in vars(phases).items() if getattr(value, "__module__", "") == phases.__name__}
     assert {name for program in programs for name, _ in program.phases} == defined - {"_sizes"}

@@ -40,7 +40,7 @@ def test_after(): pass
 
 def gpu_check(report, *options):
     """The exit status and the report."""
-    command = [sys.executable, BENCH / "gpu_check.py", "--here", "--report", report, *options]
+    command = [sys.executable, BENCH, "gpu-check", "--here", "--report", report, *options]
     status = subprocess.run(command, capture_output=True).returncode
     return status, report.read_text(encoding="utf-8")
 
@@ -84,7 +84,7 @@ def test_a_test_that_hangs_or_crashes_is_named_with_its_stack_and_costs_no_other
     ],
 )
 def test_bad_options_are_refused(options, words):
-    result = subprocess.run([sys.executable, BENCH / "gpu_check.py", *options], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, BENCH, "gpu-check", *options], capture_output=True, text=True)
     assert result.returncode == 2 and words in result.stderr
 
 
@@ -114,14 +114,14 @@ def test_with_no_driver_the_report_says_that_nothing_was_checked(tmp_path):
 
 def test_a_bundle_never_replaces_another_folder(tmp_path):
     (tmp_path / "thesis.tex").write_text("years of work")
-    result = subprocess.run([sys.executable, BENCH / "gpu_bundle.py", tmp_path], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, BENCH, "gpu-bundle", tmp_path], capture_output=True, text=True)
     assert result.returncode == 2 and "other than a bundle" in result.stderr and (tmp_path / "thesis.tex").exists()
 
 
 @pytest.mark.usefixtures("sim")
 @pytest.mark.parametrize("options", [[], ["--oversubscribe"]])
 def test_the_overflow_benchmark_puts_the_excess_on_the_host(options):
-    command = [sys.executable, BENCH / "overflow.py", "--simulate", "--json", "--passes", "1", *options]
+    command = [sys.executable, BENCH, "overflow", "--simulate", "--json", "--passes", "1", *options]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert result["simulated"] and [row["ratio"] for row in result["rows"]] == [1.2, 2.0]
     for row in result["rows"]:
@@ -133,12 +133,12 @@ def test_the_overflow_benchmark_puts_the_excess_on_the_host(options):
 
 @pytest.fixture
 def job(sim, monkeypatch):
-    monkeypatch.syspath_prepend(BENCH)
-    return importlib.import_module("job")
+    monkeypatch.syspath_prepend(BENCH.parent)
+    return importlib.import_module("bench.timing.job")
 
 
 def test_the_timed_job_gives_numpys_result_on_a_roomy_and_a_nearly_full_device(job):
-    command = [sys.executable, BENCH / "job.py", "--simulate", "--json", "--rounds", "1", "--live", "1MiB"]
+    command = [sys.executable, BENCH, "job", "--simulate", "--json", "--rounds", "1", "--live", "1MiB"]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert result["simulated"] and result["results_checked"]
     numpy.testing.assert_allclose(result["result"], job.job(numpy, 2**20), rtol=1e-3)

@@ -1,4 +1,4 @@
-"""The examples of the integrations, and the benchmark of sharing."""
+"""The examples of the integrations, and a job that shares one pool."""
 
 import importlib.util
 import json
@@ -36,7 +36,7 @@ def test_example(name, expected):
 @pytest.mark.usefixtures("sim")
 @pytest.mark.parametrize(("second", "figure"), [("numba", statistics.mean), ("c", max)])
 def test_one_pool_holds_little_more_than_is_live(second, figure):
-    peaks = [float(run_script("bench/sharing.py", "--measure", second, "one", seed)) for seed in range(5)]
+    peaks = [float(run_script("tests/integrations/sharing_job.py", second, seed)) for seed in range(5)]
     assert min(peaks) >= 1 and figure(peaks) <= 1.05
 
 

@@ -9,11 +9,9 @@ from cupool._util.errors import CupoolError, DriverError
 from cupool.cli._bench import _contenders
 from cupool.cli._bench._contenders import Contender
 from cupool.cli._bench._job import Job, Program
-from cupool.cli._bench._machine import PROFILES, Simulator
+from cupool.cli._bench._machine import PAGE, PROFILES, ROOMY, Simulator
 from cupool.cli._bench._measure import FIT_STEP
 
-DEVICE = 80 * 2**30
-_PAGE = 2 * 2**20
 _MARGIN = 16 * 2**20
 
 
@@ -42,7 +40,7 @@ def time_bound(cupys: Outcome) -> float:
     return 2 * cupys.driver_seconds + 0.3 + 0.02 * cupys.gpu_seconds
 
 
-def run(program: Program, contender: Contender, device: int = DEVICE, costs: str = "typical") -> Outcome | None:
+def run(program: Program, contender: Contender, device: int = ROOMY, costs: str = "typical") -> Outcome | None:
     """None if it runs out of memory. The GPU finishes work only when the program or the pool waits for it."""
     machine = Simulator(costs=costs, lazy=True)
     gc.collect()  # the pool before this one must be gone
@@ -59,17 +57,17 @@ def run(program: Program, contender: Contender, device: int = DEVICE, costs: str
             job.kept.clear()
 
 
-def smallest_device(program: Program, contender: Contender, known: Outcome, device: int = DEVICE) -> int:
+def smallest_device(program: Program, contender: Contender, known: Outcome, device: int = ROOMY) -> int:
     """`known` is a run that completed on `device`. Success need not be monotonic, but the answer was seen to work."""
-    fails, works = (known.live_bytes - 1) // _PAGE, device // _PAGE
+    fails, works = (known.live_bytes - 1) // PAGE, device // PAGE
     # Most pools need little more than is live, or else about what they hold.
-    for pages in fails + 1, int(fails * 1.02) + 2, -(-known.held_bytes // _PAGE):
+    for pages in fails + 1, int(fails * 1.02) + 2, -(-known.held_bytes // PAGE):
         if fails < pages < works:
-            fails, works = (fails, pages) if run(program, contender, pages * _PAGE) else (pages, works)
+            fails, works = (fails, pages) if run(program, contender, pages * PAGE) else (pages, works)
     while works > max(fails * FIT_STEP, fails + 1):
         pages = (fails + works) // 2
-        fails, works = (fails, pages) if run(program, contender, pages * _PAGE) else (pages, works)
-    return works * _PAGE
+        fails, works = (fails, pages) if run(program, contender, pages * PAGE) else (pages, works)
+    return works * PAGE
 
 
 def _pool_figures(program: Program, contender: Contender, fit: bool) -> tuple[Outcome | None, dict[str, Any]]:

@@ -14,6 +14,8 @@ from cupool.cli._bench._contenders import Contender, OpenPool
 
 Counts = tuple[int | None, int | None]
 Switch = Callable[[], object]
+PAGE = 2 * 2**20
+ROOMY = 80 * 2**30
 PROFILES = ("optimistic", "typical", "slow", "blocking")
 
 
@@ -26,6 +28,10 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def room(self) -> int:
         """The most bytes that a pool could have."""
+
+    def roomy(self, live: int) -> int | None:
+        """The capacity that stands for plenty of memory, where that is not all the room there is."""
+        return None
 
     @abc.abstractmethod
     def fresh(self, contender: Contender, capacity: int | None) -> contextlib.AbstractContextManager[OpenPool]:
@@ -98,6 +104,10 @@ class Simulator(Machine):
 
     def room(self) -> int:
         return self._PLENTY
+
+    def roomy(self, live: int) -> int | None:
+        """A real GPU's size, since cupool sizes its chunks by the device."""
+        return ROOMY if 2 * live <= ROOMY else None
 
     @contextlib.contextmanager
     def fresh(self, contender: Contender, capacity: int | None) -> Iterator[OpenPool]:

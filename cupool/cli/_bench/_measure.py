@@ -3,15 +3,36 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from cupool._util.sizes import format_bytes
 from cupool.cli._bench._contenders import CUPOOL, Contender, OpenPool
-from cupool.cli._bench._machine import Machine
+from cupool.cli._bench._machine import PAGE, Machine
 from cupool.cli._bench._script import Script, play
 
 FIT_STEP = 1.0025
+NEARLY_FULL = 1.04
+"""The size of the nearly full device, as a multiple of the peak of live bytes."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One replay of the trace. Its seconds include `driver_seconds`, the modelled cost of driver calls."""
+
+    seconds: float
+    driver_seconds: float | None
+    mappings: int | None
+    waits: int | None
+
+
+@dataclass(frozen=True)
+class Series:
+    """The passes that one pool completed on one device."""
+
+    device_bytes: int
+    passes: list[Pass]
+    ran_out: bool = False
+    """Whether the next pass ran out of memory."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +50,13 @@ class Measurement:
     """The part of `cold_seconds` that is the modelled cost of driver calls."""
     last_pass_mappings: int | None = None
     all_passes_peak_bytes: int | None = None
+    roomy: Series | None = None
+    """The passes from which the figures above come."""
+    nearly_full: Series | None = None
     held: list[int] | None = None
     """The bytes held after each allocation."""
     problem: str | None = None
     """Why there are no figures."""
-
-
-class _Pass(NamedTuple):
-    seconds: float
-    driver_seconds: float | None
-    mappings: int | None
-    waits: int | None
 
 
 class _Replay:
@@ -49,7 +66,7 @@ class _Replay:
         self._machine, self._script, self._pool, self._switches = machine, script, pool, switches
         self.live: list[object] = [None] * script.trace.blocks
 
-    def timed(self) -> _Pass:
+    def timed(self) -> Pass:
         before = self._machine.counts(self._pool)
         seconds, driver_seconds = self._play(self._pool.allocate)
         mappings, waits = (
@@ -58,7 +75,7 @@ class _Replay:
         )
         if waits is not None and self._machine.simulated and self._machine.has_cupy:
             waits -= self._script.own_waits
-        return _Pass(seconds + (driver_seconds or 0), driver_seconds, mappings, waits)
+        return Pass(seconds + (driver_seconds or 0), driver_seconds, mappings, waits)
 
     def watched(self) -> list[int]:
         """One pass: the bytes held after each allocation."""
@@ -100,7 +117,14 @@ def _suited(machine: Machine, script: Script) -> Machine:
 
 
 def measure(
-    machine: Machine, script: Script, contender: Contender, passes: int = 3, fit: bool = True, watch: bool = False
+    machine: Machine,
+    script: Script,
+    contender: Contender,
+    passes: int,
+    *,
+    fit: bool = True,
+    nearly_full: bool = True,
+    watch: bool = False,
 ) -> Measurement:
     """With `watch`, the result has the bytes held over time."""
     gc.collect()
@@ -110,7 +134,15 @@ def measure(
     if live > room:
         return Measurement(problem=too_large)
     try:
-        return _measure(machine, script, contender, passes, fit, watch)
+        found = _with_room(machine, script, contender, passes, watch)
+        if not (machine.simulated or contender.takes_limit):
+            return found
+        assert found.peak_bytes is not None
+        return replace(
+            found,
+            fit_bytes=_fit(machine, script, contender, found.peak_bytes) if fit else None,
+            nearly_full=_nearly_full(machine, script, contender, passes) if nearly_full else None,
+        )
     except MemoryError:
         return Measurement(problem=too_large)
     except Exception as error:
@@ -120,26 +152,32 @@ def measure(
         return Measurement(problem=f"{type(error).__name__}: {error}")
 
 
-def _measure(
-    machine: Machine, script: Script, contender: Contender, passes: int, fit: bool, watch: bool
+def _with_room(machine: Machine, script: Script, contender: Contender, passes: int, watch: bool) -> Measurement:
+    """A pool that runs out of memory on the usual roomy device gets all the room there is."""
+    if capacity := machine.roomy(script.trace.peak_live_bytes):
+        with contextlib.suppress(MemoryError):
+            return _on_device(machine, script, contender, passes, watch, capacity)
+    return _on_device(machine, script, contender, passes, watch, None)
+
+
+def _on_device(
+    machine: Machine, script: Script, contender: Contender, passes: int, watch: bool, capacity: int | None
 ) -> Measurement:
-    with _replay(machine, script, contender) as replay:
+    device_bytes = capacity or machine.room()
+    with _replay(machine, script, contender, capacity) as replay:
         cold = replay.timed()
         peak = machine.peak()
         later = [replay.timed() for _ in range(passes - 1)]
         all_passes_peak = machine.peak()
     held = None
     if watch or peak is None:
-        with _replay(machine, script, contender) as replay:
+        with _replay(machine, script, contender, capacity) as replay:
             held = replay.watched()
             if peak is None:
                 peak = max(held)
                 all_passes_peak = max([peak, *(max(replay.watched()) for _ in later)])
-    assert peak is not None
-    can_fit = fit and (machine.simulated or contender.takes_limit)
     return Measurement(
         peak_bytes=peak,
-        fit_bytes=_fit(machine, script, contender, peak) if can_fit else None,
         mappings=cold.mappings,
         waits=cold.waits,
         cold_seconds=cold.seconds,
@@ -147,8 +185,19 @@ def _measure(
         driver_seconds=cold.driver_seconds,
         last_pass_mappings=[cold, *later][-1].mappings,
         all_passes_peak_bytes=all_passes_peak,
+        roomy=Series(device_bytes, [cold, *later]),
         held=held if watch else None,
     )
+
+
+def _nearly_full(machine: Machine, script: Script, contender: Contender, passes: int) -> Series:
+    live = script.trace.peak_live_bytes
+    capacity = max(int(NEARLY_FULL * live), -(-live // PAGE) * PAGE)  # no pool can do with less than whole pages
+    completed = []
+    with contextlib.suppress(MemoryError), _replay(machine, script, contender, capacity) as replay:
+        for _ in range(passes):
+            completed.append(replay.timed())
+    return Series(capacity, completed, ran_out=len(completed) < passes)
 
 
 def completes(machine: Machine, script: Script, contender: Contender, capacity: int) -> bool:

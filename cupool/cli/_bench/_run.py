@@ -37,7 +37,7 @@ Figures = dict[str, Any]
 class Settings:
     backend: str = "auto"
     slack: float = DEFAULT_SLACK
-    passes: int = 3
+    passes: int = 8
     busy: bool = False
     catch_up: int | None = None
     fit: bool = True
@@ -46,6 +46,7 @@ class Settings:
     programs: bool = False
     move_budget: float = DEFAULT_MOVE_BUDGET
     compact: bool = False
+    nearly_full: bool = True
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Results:
             "peak": _ratio(row.peak_bytes, live),
             "fit": _ratio(row.fit_bytes, live),
             "all_passes_peak": _ratio(row.all_passes_peak_bytes, live),
-            **{name: value for name, value in vars(row).items() if name != "held"},
+            **{name: value for name, value in asdict(replace(row, held=None)).items() if name != "held"},
             "cold_vs_cupy": _ratio(row.cold_seconds, cupy.cold_seconds),
             "warm_vs_cupy": _ratio(row.warm_seconds, cupy.warm_seconds),
             "estimated_mapping_seconds": row.driver_seconds,  # its name in earlier releases
@@ -139,6 +140,23 @@ def _no_limits_from_environment() -> Iterator[None]:
         os.environ.update(saved)
 
 
+def _load(paths: Sequence[Path], catch_up: int | None) -> tuple[list[_script.Script], list[str]]:
+    """The scripts, and the warnings. A process whose workers do all the allocating leaves an empty trace."""
+    scripts = []
+    notes: list[str] = []
+    for path in paths:
+        try:
+            scripts.append(_script.load(path, catch_up))
+            notes += scripts[-1].warnings
+        except _script.EmptyTraceError as error:
+            if len(paths) == 1:
+                raise CupoolError(f"{error}. If the job has worker processes, name their traces instead.") from error
+            notes.append(f"{error}. It is skipped.")
+    if paths and not scripts:
+        raise CupoolError(f"there is no allocation to replay in any of the {len(paths)} traces")
+    return scripts, notes
+
+
 def run(
     paths: Sequence[Path],
     settings: Settings,
@@ -151,13 +169,12 @@ def run(
         options = device_options(settings.backend, 0, None, settings.slack, move_budget=settings.move_budget)
     except ValueError as error:
         raise CupoolError(str(error)) from error
-    scripts = [_script.load(path, settings.catch_up) for path in paths]
-    notes = [warning for script in scripts for warning in script.warnings]
+    scripts, notes = _load(paths, settings.catch_up)
     moves = {"move_budget": options.move_budget, "compact": "always" if settings.compact else "never"}
     contenders = [_contenders.cupool(options.backend, options.slack, machine.has_cupy, **moves)]
     if not machine.has_cupy:
         notes.append(
-            "CuPy is not installed, so its row is missing, and cupool is called directly, with every event on one "
+            "CuPy is not installed, so its figures are missing, and cupool is called directly, with every event on one "
             f"stream. {binding.INSTALL_REMEDY}."
         )
     elif settings.rivals:
@@ -167,13 +184,14 @@ def run(
 
     traces: list[tuple[_script.Script, dict[str, Measurement]]] = [(script, {}) for script in scripts]
     programs = PROGRAMS if settings.programs else {}
+    wanted = {"fit": settings.fit, "nearly_full": settings.nearly_full, "watch": watch}
     done = 0
     total = sum(len(script.trace) for script in scripts) * len(contenders) + len(programs) * _EVENTS_IN_A_PROGRAM
     with quick_collections(), _no_limits_from_environment():
         for script, rows in traces:
             for contender in contenders:
                 on_step(f"{script.name} on {contender.name}", done, total)
-                rows[contender.name] = measure(machine, script, contender, settings.passes, settings.fit, watch)
+                rows[contender.name] = measure(machine, script, contender, settings.passes, **wanted)
                 done += len(script.trace)
         compared = []
         for name, program in programs.items():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupool._util.errors import InputError
+from cupool._util.text import plural
 from cupool.cli._bench import _syncs
 from cupool.cli._bench._job import least_gpu_seconds
 from cupool.cli._bench._machine import Machine
@@ -16,6 +17,10 @@ from cupool.trace import Trace, read_trace
 
 BUNDLED = tuple(sorted(Path(__file__).with_name("traces").glob("*.csv.gz")))
 _TICK_SECONDS = 0.002  # the clock moves in steps, so that moving it adds little to the time of a replay
+
+
+class EmptyTraceError(InputError):
+    """The trace is sound, and holds no allocation."""
 
 
 class Run(NamedTuple):
@@ -48,10 +53,11 @@ def load(path: Path, catch_up: int | None = None) -> Script:
     """With `catch_up`, a run ends after every so many events."""
     trace = read_trace(path)
     if not trace.blocks:
-        raise InputError(f"{path}: there is no allocation to replay")
+        cause = "its only requests failed" if trace.failures else "it is empty"
+        raise EmptyTraceError(f"{trace.name}: there is no allocation to replay, because {cause}")
     if np.cumsum(np.where(trace.is_allocation, trace.size, -trace.size), dtype=np.float64).max() >= 2**63:
         raise InputError(f"{path}: its live blocks add up to 8 EiB or more")
-    warnings = trace.warnings
+    warnings = trace.warnings + _failure_warnings(trace)
     if (devices := len(np.unique(trace.device))) > 1:
         warnings += (f"{path}: the events of its {devices} devices are replayed together on one",)
 
@@ -72,6 +78,17 @@ def load(path: Path, catch_up: int | None = None) -> Script:
         warnings=warnings,
         own_waits=sum(sync.blocks_host for listed in syncs.values() for sync in listed),
     )
+
+
+def _failure_warnings(trace: Trace) -> tuple[str, ...]:
+    if trace.ends_in_failure:
+        return (
+            f"{trace.name} ends with a request that failed, so the figures cover only the part of the job that ran. "
+            "To record the whole job, use `cupool run --simulate SIZE --trace FILE` with a size that it fits in.",
+        )
+    if trace.failures:
+        return (f"{trace.name}: the replay leaves out {plural(trace.failures, 'request')} that failed.",)
+    return ()
 
 
 def _runs(stream: Any, block: Any, size: Any, catch_up: int | None, syncs: dict[int, list[_syncs.Sync]]) -> list[Run]:

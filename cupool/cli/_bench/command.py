@@ -11,13 +11,14 @@ from cupool.cli import _output
 
 @click.command("bench", context_settings={"show_default": True})
 @click.argument("traces", nargs=-1, metavar="[TRACE]...", type=click.Path(path_type=Path))
+@click.option("--details", is_flag=True, help="Also show the first and last pass, a nearly full GPU, and the programs.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="cupool's backend.")
 @click.option("--slack", type=float, default=DEFAULT_SLACK, help="cupool's slack: a fraction, or inf.")
 @click.option(
     "--move-budget", type=float, default=DEFAULT_MOVE_BUDGET, help="cupool's move_budget: a fraction, or inf."
 )
 @click.option("--compact", is_flag=True, help="Let cupool move live memory on a full device.")
-@click.option("--passes", type=click.IntRange(1), default=3, metavar="N", help="Replays of each trace on one pool.")
+@click.option("--passes", type=click.IntRange(1), default=8, metavar="N", help="Replays of each trace on one pool.")
 @click.option("--fit/--no-fit", default=True, help="Search for the smallest device, which takes most of the time.")
 @click.option("--rivals/--no-rivals", default=True, help="Measure the other pools too.")
 @click.option("--simulate", is_flag=True, help="Use the simulator even if there is a GPU.")
@@ -40,6 +41,7 @@ from cupool.cli import _output
 @_output.force_option
 def command(
     traces: tuple[Path, ...],
+    details: bool,
     backend: str,
     slack: float,
     move_budget: float,
@@ -59,12 +61,11 @@ def command(
     """Compare cupool with CuPy's pool on allocation traces.
 
     TRACE comes from `cupool run --trace`, or is an RMM log or a PyTorch memory snapshot. With none, a few bundled
-    traces are replayed, and on the simulator some programs are run too. This uses the GPU if there is one, and the
-    simulator otherwise.
+    traces are replayed. This uses the GPU if there is one, and the simulator otherwise.
     """
     from cupool._util.files import write_whole
     from cupool._util.text import printable
-    from cupool.cli._bench import _machine, _run, _script, _terminal
+    from cupool.cli._bench import _details, _machine, _overview, _run, _script
 
     if plot:
         from cupool.cli._bench import _plot
@@ -81,10 +82,22 @@ def command(
     if programs and not (machine.has_cupy and rivals):
         raise click.UsageError("--programs compares with CuPy's pool, so it needs CuPy and cannot go with --no-rivals")
     paths = traces if traces or programs else _script.BUNDLED
+    everything = details or as_json
     if programs is None:
-        programs = not traces and machine.simulated and machine.has_cupy and rivals
+        programs = everything and not traces and machine.simulated and machine.has_cupy and rivals
     settings = _run.Settings(
-        backend, slack, passes, busy, catch_up, fit, rivals, costs or "typical", programs, move_budget, compact
+        backend=backend,
+        slack=slack,
+        passes=passes,
+        busy=busy,
+        catch_up=catch_up,
+        fit=fit,
+        rivals=rivals,
+        costs=costs or "typical",
+        programs=programs,
+        move_budget=move_budget,
+        compact=compact,
+        nearly_full=everything,
     )
     with _output.progress() as progress:
         task = progress.add_task("Starting", total=None)
@@ -100,7 +113,7 @@ def command(
     if as_json:
         _output.print_json(figures)
     else:
-        click.echo("\n".join(_terminal.report_lines(figures)))
+        click.echo("\n".join(_details.lines(figures) if details else _overview.lines(figures)))
     if plot:
         write_whole(plot, _plot.render(results, kind))
         click.echo(f"Wrote {plot}", err=True)

@@ -15,10 +15,9 @@ import numpy as np
 from cupool._util.errors import CupoolError
 from cupool.cli import _output, _probe
 from cupool.cli._bench import _contenders, _measure, _script
-from cupool.cli._bench._machine import Simulator
+from cupool.cli._bench._machine import PAGE, Simulator
 from cupool.cli._run._outcome import Outcome, Usage
 
-_PAGE = 2 << 20
 _PRECISION = 1.005
 _USUAL_REPLAYS = 10
 _EVENTS_WITHOUT_PROGRESS = 100_000
@@ -88,14 +87,14 @@ class _Search:
             return low
         # A pool may fail on one device and complete on a smaller one, so the result is a size that was seen to work.
         high = peak
-        while high > max(low * _PRECISION, low + _PAGE):
-            middle = _whole_pages(math.isqrt(low * high) - _PAGE // 2)
+        while high > max(low * _PRECISION, low + PAGE):
+            middle = _whole_pages(math.isqrt(low * high) - PAGE // 2)
             low, high = (low, middle) if self._completes(middle) else (middle, high)
         return high
 
 
 def _whole_pages(size: int) -> int:
-    return -(-size // _PAGE) * _PAGE
+    return -(-size // PAGE) * PAGE
 
 
 def _scripts(usage: Usage) -> Iterator[Any]:

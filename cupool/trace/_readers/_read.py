@@ -10,7 +10,7 @@ import numpy as np
 from cupool.trace import _model
 from cupool.trace._model import Lifetimes, Trace
 from cupool.trace._readers import _lifetimes, _rmm
-from cupool.trace._readers._log import EVENT, FAILURE, FREE, FREE_EARLIER, Log
+from cupool.trace._readers._log import ALLOCATE, EVENT, FAILURE, FREE, FREE_EARLIER, Log
 from cupool.trace._readers._source import Progress, Source
 from cupool.trace._readers._table import Table
 from cupool.trace._readers._torch import TorchLog
@@ -47,10 +47,12 @@ def _open(source: Source) -> Log | Table:
 def _collect(log: Log) -> Trace:
     fields = ("kind", "block", "size", "stream", "device")
     parts = {name: [np.empty(0, EVENT[name])] for name in fields}
-    count = 0
+    count, ends_in_failure = 0, False
     for rows in log.batches():
         events = rows.events
         kept = events["kind"] != FAILURE
+        if len(requests := events["kind"][~kept | (events["kind"] == ALLOCATE)]):
+            ends_in_failure = bool(requests[-1] == FAILURE)
         count += len(events)
         if count > _model.MAX_EVENTS:
             raise log.source.error(f"there are more events than the limit of {_model.MAX_EVENTS:,}")
@@ -75,4 +77,6 @@ def _collect(log: Log) -> Trace:
         blocks=int(is_allocation.sum()),
         peak_live_bytes=int(np.cumsum(np.where(is_allocation, size, -size)).max(initial=0)),
         warnings=tuple(log.source.warnings),
+        failures=log.failures,
+        ends_in_failure=ends_in_failure,
     )

@@ -1,0 +1,1 @@
+"""Memory and driver work on traces and programs, counted by the simulator."""

@@ -1,0 +1,1 @@
+"""The search for programs on which cupool breaks a bound."""

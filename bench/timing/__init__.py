@@ -1,0 +1,1 @@
+"""Times, each beside a peer in the same run."""

@@ -121,21 +121,18 @@ def test_each_row_runs_on_its_own_stream_and_0_is_the_default(write, cupy):
     assert seen[3:] == [two, one, two]  # the last is the block that the trace never frees
 
 
-def test_the_gpus_pace_decides_what_streams_can_share(write):
-    trace = write(RELAY)
-    idle, busy = pools(trace), pools(trace, "--busy")
-    assert idle["CuPy"]["peak"] == busy["CuPy"]["peak"] == 3
-    assert idle["cupool"]["peak"] < 1.5
-    assert busy["cupool"]["peak"] >= 3 or busy["cupool"]["waits"]
-    assert pools(trace, "--catch-up", 2)["cupool"]["peak"] < 3
+def test_the_gpus_pace_decides_when_a_block_that_another_stream_freed_is_reused(write):
+    trace = write([("a", 64 * MiB, 1), ("a", 0, 2), ("b", 64 * MiB, 1)])
+    paces = [], ["--busy"], ["--catch-up", 2]
+    assert [pools(trace, "--no-fit", *pace)["cupool"]["peak"] for pace in paces] == [1, 2, 1]
 
 
 @pytest.mark.parametrize(
     ("sync", "shares"),
-    [("device", True), ("stream:0x5", True), ("record:1:0x5 wait:1:0x9 stream:0x9", True), ("event:1", False)],
+    [("device", True), ("stream:0x5", True), ("record:1:0x5 wait:1:0x9 stream:0x9", True), ("stream:0x6", False)],
 )
 def test_a_trace_that_says_when_it_waited_sets_the_gpus_pace(tmp_path, sync, shares):
-    rows = [("allocate", 5, ""), ("free", 5, ""), ("allocate", 6, sync)]
+    rows = [("allocate", 6, ""), ("free", 5, ""), ("allocate", 6, sync)]
     lines = [f"1,00:00:00.0,{action},0x100,{64 * MiB},{stream:#x},{cell}\n" for action, stream, cell in rows]
     (tmp_path / "t.csv").write_text(HEADER.replace("\n", ",Sync\n") + "".join(lines))
     result = pools(tmp_path / "t.csv", "--no-fit")
@@ -325,7 +322,7 @@ class TestTheGpuPath:
     def test_it_agrees_with_the_simulators_counters(self, on_gpu, write):
         result = on_gpu(PINNED_DOWN, _machine.ROOMY)  # the same, since the size of a chunk follows the device's
         counted = pools(write(PINNED_DOWN))
-        assert not result["simulated"] and "simulator" not in " ".join(_overview.lines(result))
+        assert not result["simulated"] and _overview.conclusion(result)[0].startswith("On this GPU")
         for name in ("cupool", "CuPy"):
             row = result["traces"][0]["pools"][name]
             for key in ("peak_bytes", "mappings", "last_pass_mappings", "all_passes_peak_bytes"):

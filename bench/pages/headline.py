@@ -37,7 +37,10 @@ def block() -> str:
 
     titles = ["Job, on the simulator", "Its arrays", *(f"GPU needed with {title}" for title in POOLS.values())]
     description = "The memory that each pool holds during the first of these jobs, and the memory of the live arrays"
-    return f"{markdown.table(titles, map(row, JOBS))}\n\n![{description}]({PICTURE})"
+    caption = (
+        "The plot shows the first job, where the pools differ most. Given room, CuPy's pool holds more than it needs."
+    )
+    return "\n\n".join([markdown.table(titles, map(row, JOBS)), caption, f"![{description}]({PICTURE})"])
 
 
 def picture() -> bytes:

@@ -23,16 +23,19 @@ def plain_environment(monkeypatch):
 
 
 def doctor():
-    """The report, after checking that the text form has all of its advice."""
+    """The report, after checking the exit status, and that the text form has all of its advice."""
     as_json, text = (CliRunner().invoke(main, ["doctor", *more], catch_exceptions=False) for more in (["--json"], []))
-    assert as_json.exit_code == text.exit_code == 0
     report = json.loads(as_json.stdout)
+    assert as_json.exit_code == text.exit_code == (1 if report["problems"] else 0)
     assert all(advice["remedy"] in text.stdout for advice in report["problems"] + report["notes"])
     return report
 
 
 def in_child(before="", environment=NO_GPU):
-    return json.loads(run_python(f"{before}\n{COMMAND}", environment, args=["doctor", "--json"]).stdout)
+    child = run_python(f"{before}\n{COMMAND}", environment, args=["doctor", "--json"], check=False)
+    report = json.loads(child.stdout)
+    assert child.returncode == (1 if report["problems"] else 0), child.stderr
+    return report
 
 
 def said(advices):
@@ -51,7 +54,7 @@ atexit.register(lambda: sim.active_contexts() <= {0} and not sim.violations() or
 
 
 @pytest.mark.parametrize(
-    ("machine", "reason"), [({"peers": False}, "cannot be peers"), ({"vmm": False}, "no virtual memory")]
+    ("machine", "reason"), [({"peers": False}, "cannot reach each other"), ({"vmm": False}, "no virtual memory")]
 )
 def test_it_says_why_the_backend_is_malloc(sim, machine, reason):
     sim.configure(**machine)
@@ -107,7 +110,9 @@ def test_cupy_built_for_another_cuda(cupy, driver_is_newer_by, kind):
 
 
 def test_with_no_gpu_it_points_to_the_simulator_and_checks_the_hook_there():
-    text = run_python(COMMAND, NO_GPU | {"CUPOOL_HOOK": "public"}, args=["doctor"]).stdout
+    child = run_python(COMMAND, NO_GPU | {"CUPOOL_HOOK": "public"}, args=["doctor"], check=False)
+    text = child.stdout
+    assert child.returncode == 1
     assert "There is no GPU to use" in text and "cupool.sim.enable()" in text
     assert "public: CUPOOL_HOOK=public is set (checked on the simulator)" in text and "Unset CUPOOL_HOOK" in text
 

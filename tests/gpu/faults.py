@@ -2,33 +2,37 @@
 
 import contextlib
 import functools
+import itertools
 from types import SimpleNamespace
 
 import cupy
 
 from cupool import sim
-from cupool.cli._doctor.checks import chunks, driver, mappings, rig
+from cupool.cli._doctor.checks import chunks, driver, full_device, relocation, rig, streams
 from cupool.cli._doctor.checks.data import MIB, PAGE
 
 
 class Liar:
     """Stands between the checks and the simulated driver."""
 
-    def __init__(self, monkeypatch):
-        self.patch = monkeypatch.setattr
-        self.spans = []
+    def __init__(self, monkeypatch, undo):
+        self.patch, self.undo = monkeypatch.setattr, undo
+        self.lanes = []
+        self.calls = set()
         self._lies = {}
-        self._bind, span = driver.bind, chunks.Chunks.span
+        self._bind, lane = driver.bind, chunks.Chunks.lane
 
         def bind(name, *arguments):
-            return functools.partial(self._lies.get(name, functools.partial(self.truly, name)), *arguments)
+            self.calls.add(name)
+            truth = self._bind(name, *arguments)
+            return functools.partial(self._lies[name], *arguments) if name in self._lies else truth
 
-        def noted_span(*arguments):
-            self.spans.append(span(*arguments))
-            return self.spans[-1]
+        def noted_lane(*arguments):
+            self.lanes.append(lane(*arguments))
+            return self.lanes[-1]
 
         self.patch(driver, "bind", bind)
-        self.patch(chunks.Chunks, "span", noted_span)
+        self.patch(chunks.Chunks, "lane", noted_lane)
 
     def truly(self, name, *arguments):
         return self._bind(name, *arguments)()
@@ -37,7 +41,9 @@ class Liar:
         self._lies[name] = function
 
     def in_second_chunk(self, address):
-        return bool(self.spans) and 0 <= address - self.spans[-1] - PAGE < PAGE
+        """Of the latest lane, at either of its addresses."""
+        starts = [start for lane, homes in self.lanes[-1:] for start in (lane + PAGE, homes[1])]
+        return any(0 <= address - start < PAGE for start in starts)
 
 
 def ignored(name):
@@ -52,34 +58,110 @@ def simulated(**options):
     return lambda liar: sim.configure(**options)
 
 
-def stream_id_is_the_handle(liar):
-    def get_id(stream, answer):
-        answer._obj.value = stream
-        return 0
+def answers(name, position, function):
+    """The call is made, and then the answer at that position is replaced by `function(arguments)`."""
 
-    liar.replace("cuStreamGetId", get_id)
+    def inject(liar):
+        def lie(*arguments):
+            result = liar.truly(name, *arguments)
+            arguments[position]._obj.value = function(arguments)
+            return result
+
+        liar.replace(name, lie)
+
+    return inject
 
 
-def context_event_misses_non_blocking_streams(liar):
+def stream_ids_keep_changing(liar):
+    ids = itertools.count(1)
+    answers("cuStreamGetId", 1, lambda arguments: next(ids))(liar)
+
+
+def no_stream_blocks(liar):
+    """The streams that are said to block were made as non-blocking ones."""
+
+    class Stream(cupy.cuda.Stream):
+        def __init__(self):
+            super().__init__(non_blocking=True)
+            claimed.add(self.ptr)
+
+    claimed = set()
+    liar.patch(streams, "Stream", Stream)
+    answers("cuStreamGetFlags", 1, lambda arguments: arguments[0] not in claimed)(liar)
+
+
+def fences_miss_non_blocking_streams(liar):
     liar.replace("cuCtxRecordEvent", lambda context, event: liar.truly("cuEventRecord", event, driver.LEGACY_STREAM))
 
 
-def context_wait_misses_non_blocking_streams(liar):
-    liar.replace("cuCtxWaitEvent", lambda _, event: liar.truly("cuStreamWaitEvent", driver.LEGACY_STREAM, event, 0))
+def device_waits_miss_non_blocking_streams(liar):
+    liar.replace("cuCtxSynchronize", lambda: liar.truly("cuStreamSynchronize", driver.LEGACY_STREAM))
+
+
+def a_fences_query_spoils_captures(liar):
+    """It touches the whole context again, as recording the fence did."""
+    fences = {}
+
+    def record(context, event):
+        fences[event] = context
+        return liar.truly("cuCtxRecordEvent", context, event)
+
+    def query(event):
+        if event in fences:
+            liar.truly("cuCtxRecordEvent", fences[event], event)
+        return liar.truly("cuEventQuery", event)
+
+    liar.replace("cuCtxRecordEvent", record)
+    liar.replace("cuEventQuery", query)
+
+
+def callbacks_run_on_the_callers_thread(liar):
+    liar.replace("cuLaunchHostFunc", lambda stream, function, argument: function(argument) or 0)
+
+
+def freed_memory_is_reused_at_once(allocate, free):
+    def inject(liar):
+        freed = []
+
+        def reuse(answer, size, *flags):
+            if not freed:
+                return liar.truly(allocate, answer, size, *flags)
+            answer._obj.value = freed.pop()
+            return 0
+
+        liar.replace(allocate, reuse)
+        liar.replace(free, lambda address: freed.append(address) or 0)
+        liar.undo.callback(lambda: [liar.truly(free, address) for address in freed])
+
+    return inject
+
+
+def released_memory_never_returns(liar):
+    liar.replace("cuMemRelease", lambda handle: liar.undo.callback(liar.truly, "cuMemRelease", handle) and 0)
+
+
+def mappings_run_out_for_good(liar):
+    grants = itertools.count()
+
+    def grant(*arguments):
+        return driver.OUT_OF_MEMORY if next(grants) > 2000 else liar.truly("cuMemSetAccess", *arguments)
+
+    liar.replace("cuMemSetAccess", grant)
+
+
+def mapping_needs_free_memory(liar):
+    """From the moment that the device has been filled, as if its page tables had no room."""
+    take = full_device._take_all_but
+
+    def take_and_refuse(*arguments):
+        take(*arguments)
+        sim.fail("cuMemSetAccess", forever=True, error=driver.OUT_OF_MEMORY)
+
+    liar.patch(full_device, "_take_all_but", take_and_refuse)
 
 
 def graphs_do_not_keep_user_objects(liar):
     liar.replace("cuGraphRetainUserObject", lambda graph, handle, *_: liar.truly("cuUserObjectRelease", handle, 1))
-
-
-def allocations_are_misaligned(liar):
-    def allocate(answer, size):
-        result = liar.truly("cuMemAlloc_v2", answer, size + 8)
-        answer._obj.value += 8
-        return result
-
-    liar.replace("cuMemAlloc_v2", allocate)
-    liar.replace("cuMemFree_v2", lambda address: liar.truly("cuMemFree_v2", address - 8))
 
 
 def a_second_mapping_is_other_memory(liar):
@@ -122,15 +204,16 @@ def graphs_miss_a_new_chunk(liar):
         graph, unmaps = graphs[0], sim.calls()["cuMemUnmap"]
         graphs[0] = SimpleNamespace(launch=lambda on: sim.calls()["cuMemUnmap"] > unmaps or graph.launch(on))
 
-    liar.patch(mappings, "capturing", capturing)
+    liar.patch(relocation, "capturing", capturing)
 
 
 def operations_miss_the_second_chunk(liar):
     """Only the checks' own stores and loads use cuMemcpy, so they see one second chunk, and the operation another."""
-    shadow = cupy.cuda.Memory(PAGE)
+    shadow = driver.ask("cuMemAlloc_v2", PAGE)
+    liar.undo.callback(liar.truly, "cuMemFree_v2", shadow)
 
     def diverted(address):
-        return shadow.ptr + address % PAGE if liar.in_second_chunk(address) else address
+        return shadow + address % PAGE if liar.in_second_chunk(address) else address
 
     liar.replace("cuMemcpy", lambda to, source, size: liar.truly("cuMemcpy", diverted(to), diverted(source), size))
 
@@ -148,7 +231,7 @@ class CarelessPool:
     """Gives every caller the same memory, waits for nothing, and never recovers from running out."""
 
     def __init__(self, backend, **options):
-        self._memory, self._left = cupy.cuda.Memory(64 * MIB), 24
+        self._memory, self._left = cupy.cuda.Memory(64 * MIB), 32
 
     def malloc(self, size):
         self._left -= 1

@@ -1,110 +1,170 @@
 """The checks of `cupool doctor --check`, on the simulator: each passes on a sound driver, and fails on a faulty one."""
 
+import contextlib
 import ctypes
 import importlib
+import functools
+import gc
+import itertools
 import os
+import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from gpu import faults
-from gpu.faults import ignored, refused, simulated
+from gpu.faults import answers, ignored, refused, simulated
 from support import run_python
 
-from cupool.cli._doctor.checks import driver, kernels
+from cupool.cli._doctor.checks import chunks, costs, data, driver, host, kernels, mappings, operations, streams
 from cupool.cli._doctor.checks.catalogue import CHECKS
 from cupool.cli._doctor.outcome import Feature, Outcome, Status
 from cupool.cli._doctor.supervise import Results
 from cupool.cli._doctor.verdict import judge
 
-PLACES = ("device", "host", "seam")
+CSRC = Path(__file__).parents[2] / "csrc"
 OPERATIONS = ("copies", "copies_2d", "kernel", "atomics", "textures", "fft", "matrix_product")
 NO_BACKEND = None, "Keep CuPy's own pool"
 MALLOC = "malloc", "set CUPOOL_BACKEND=malloc"
 VMM = "vmm", "Use the vmm backend"
 NO_GRAPHS = "vmm", "Do not capture CUDA graphs"
-NO_COMPACTION = "vmm", "do not call compact()"
+NO_COMPACTION = "vmm", 'Do not use compact="always"'
 NO_HOST = "vmm", "Do not use overflow"
-BY_PLACE = {"device": MALLOC, "host": NO_HOST, "seam": NO_HOST}
+ONE_GPU = "vmm", "Give each process one GPU"
+NO_CONTEXTS = "vmm", "Do not allocate in a context of your own"
+PLACES = {"lane": MALLOC, "host": NO_HOST}
 
 # A check, a fault that it must find, and the backend and advice that follow.
 FAULTS = [
-    ("stream_ids", faults.stream_id_is_the_handle, NO_BACKEND),
+    ("description", answers("cuDeviceTotalMem_v2", 0, lambda arguments: 2**30), NO_BACKEND),
+    ("new_thread", ignored("cuCtxPopCurrent_v2"), NO_BACKEND),
+    ("new_thread", answers("cuCtxGetDevice", 0, lambda arguments: 1), NO_BACKEND),
+    ("stream_ids", answers("cuStreamGetId", 1, lambda arguments: arguments[0]), NO_BACKEND),
+    ("stream_ids", faults.stream_ids_keep_changing, NO_BACKEND),
+    ("stream_query", ignored("cuStreamQuery"), NO_BACKEND),
+    ("implicit_order", ignored("cuStreamGetFlags"), NO_BACKEND),
+    ("implicit_order", faults.no_stream_blocks, NO_BACKEND),
+    ("event_order", ignored("cuStreamWaitEvent"), NO_BACKEND),
     ("event_outlives_stream", ignored("cuEventRecord"), NO_BACKEND),
-    ("legacy_query", ignored("cuStreamQuery"), NO_BACKEND),
-    ("legacy_event", ignored("cuStreamWaitEvent"), NO_BACKEND),
-    ("blocking_event", ignored("cuEventRecord"), NO_BACKEND),
-    ("thread_without_context", refused("cuCtxGetId", 201), NO_BACKEND),
-    ("context_event", faults.context_event_misses_non_blocking_streams, NO_BACKEND),
-    ("stream_waits_for_context", faults.context_event_misses_non_blocking_streams, NO_BACKEND),
-    ("context_waits", faults.context_wait_misses_non_blocking_streams, NO_BACKEND),
+    ("blocking_event", faults.no_stream_blocks, NO_BACKEND),
+    ("device_wait", faults.device_waits_miss_non_blocking_streams, NO_BACKEND),
+    ("fence", faults.fences_miss_non_blocking_streams, NO_BACKEND),
+    ("callback_thread", faults.callbacks_run_on_the_callers_thread, ("vmm", "inside a stream callback")),
     ("miss_during_capture", ignored("cuThreadExchangeStreamCaptureMode"), NO_GRAPHS),
-    ("event_before_capture", ignored("cuEventRecord"), NO_GRAPHS),
-    ("legacy_reveals_capture", ignored("cuStreamIsCapturing"), NO_GRAPHS),
+    ("event_during_capture", ignored("cuEventRecord"), NO_GRAPHS),
+    ("fence_during_capture", faults.a_fences_query_spoils_captures, NO_GRAPHS),
+    ("capture_shows", ignored("cuStreamIsCapturing"), NO_GRAPHS),
+    ("capture_shows", answers("cuStreamGetCaptureInfo_v3", 2, lambda arguments: 7), NO_GRAPHS),
     ("user_object", faults.graphs_do_not_keep_user_objects, NO_GRAPHS),
-    ("plain_alignment", faults.allocations_are_misaligned, VMM),
-    ("chunk_lifetime", faults.a_second_mapping_is_other_memory, MALLOC),
-    ("aliases", faults.a_second_mapping_is_other_memory, MALLOC),
-    ("move_under_a_kernel", faults.a_second_mapping_is_other_memory, MALLOC),
-    ("unmap_under_a_kernel", faults.a_second_mapping_is_other_memory, MALLOC),
-    ("not_ready", refused("cuMemSetAccess", driver.NOT_READY), MALLOC),
+    ("free_waits", faults.freed_memory_is_reused_at_once("cuMemAlloc_v2", "cuMemFree_v2"), NO_CONTEXTS),
+    ("managed", ignored("cuMemsetD8Async"), ("vmm", "Do not use the managed backend")),
     ("reservations", faults.a_second_mapping_is_other_memory, MALLOC),
-    ("peer", faults.peers_get_no_access, MALLOC),
-    ("remap_data", ignored("cuMemcpyDtoD_v2"), NO_COMPACTION),
-    ("remap_graph", faults.graphs_miss_a_new_chunk, NO_COMPACTION),
+    ("aliases", faults.a_second_mapping_is_other_memory, MALLOC),
+    ("aliases", ignored("cuMemcpyDtoDAsync_v2"), MALLOC),
+    ("map_under_a_kernel", faults.a_second_mapping_is_other_memory, MALLOC),
+    ("unmap_under_a_kernel", faults.a_second_mapping_is_other_memory, MALLOC),
+    ("map_while_busy", refused("cuMemSetAccess", driver.NOT_READY), MALLOC),
+    ("memory_returns", faults.a_second_mapping_is_other_memory, MALLOC),
+    ("memory_returns", faults.released_memory_never_returns, MALLOC),
+    ("mapping_count", simulated(max_mappings=1000), MALLOC),
+    ("mapping_count", faults.mappings_run_out_for_good, MALLOC),
     ("host_chunk", faults.host_chunks_are_on_the_device, NO_HOST),
-    ("offload_data", ignored("cuMemcpyDtoD_v2"), NO_HOST),
-    ("offload_graph", faults.graphs_miss_a_new_chunk, NO_HOST),
-    ("pool_moves", faults.the_pool_is_careless, MALLOC),
+    *(("host_probe", simulated(host_chunks=fault), NO_HOST) for fault in ("bad_kinds", "bad_seams", "refused_seams")),
+    ("host_probe", ignored("cuThreadExchangeStreamCaptureMode"), NO_HOST),
+    ("peer_grant", faults.peers_get_no_access, MALLOC),
+    ("peer_access_shows", ignored("cuPointerGetAttribute"), ONE_GPU),
+    ("peer_access_shows", refused("cuPointerGetAttribute", driver.INVALID_VALUE), ONE_GPU),
+    ("peer_event", ignored("cuStreamWaitEvent"), ONE_GPU),
+    ("pinned_free_waits", faults.freed_memory_is_reused_at_once("cuMemHostAlloc", "cuMemFreeHost"), ONE_GPU),
+    ("pool_lanes", faults.the_pool_is_careless, MALLOC),
     *((f"{name}_vmm", faults.the_pool_is_careless, MALLOC) for name in ("handover", "trim", "full_device")),
     *((f"{name}_malloc", faults.the_pool_is_careless, VMM) for name in ("handover", "trim", "full_device")),
     *((f"graph_{backend}", faults.the_pool_is_careless, NO_GRAPHS) for backend in ("vmm", "malloc")),
     *(
-        (f"{operation}_{place}", faults.operations_miss_the_second_chunk, BY_PLACE[place])
+        (f"{operation}_{place}", faults.operations_miss_the_second_chunk, expected)
         for operation in OPERATIONS
-        for place in PLACES
+        for place, expected in PLACES.items()
     ),
-    *((f"pointer_queries_{place}", faults.the_second_chunk_is_unknown, BY_PLACE[place]) for place in PLACES),
+    *((f"pointer_queries_{place}", faults.the_second_chunk_is_unknown, PLACES[place]) for place in PLACES),
+    ("copies_lane", faults.a_second_mapping_is_other_memory, MALLOC),
+    *(("copies_host", simulated(host_chunks=fault), NO_HOST) for fault in ("bad_kinds", "bad_seams", "refused_seams")),
+    ("remap", ignored("cuMemcpyDtoDAsync_v2"), NO_COMPACTION),
+    ("remap", faults.graphs_miss_a_new_chunk, NO_COMPACTION),
+    ("remap_to_host", ignored("cuMemcpyDtoDAsync_v2"), NO_HOST),
+    ("remap_to_host", faults.graphs_miss_a_new_chunk, NO_HOST),
     ("pool_compacts", faults.moving_loses_data("compact"), NO_COMPACTION),
     ("pool_offloads", faults.moving_loses_data("restore"), NO_HOST),
     ("pool_offloads", simulated(host_chunks="bad_kinds"), NO_HOST),
-    ("pool_overflows", simulated(host_chunks="bad_seams"), NO_HOST),
-    ("copies_host", simulated(host_chunks="bad_kinds"), NO_HOST),
-    ("copies_seam", simulated(host_chunks="bad_seams"), NO_HOST),
-    ("copies_seam", simulated(host_chunks="refused_seams"), NO_HOST),
+    ("full_device_compacts", faults.mapping_needs_free_memory, NO_COMPACTION),
+    ("full_device_compacts", simulated(host_chunks="bad_seams"), NO_COMPACTION),
+    ("full_device_overflows", faults.mapping_needs_free_memory, NO_HOST),
+    ("full_device_overflows", simulated(host_chunks="bad_seams"), NO_HOST),
     ("time_mappings", refused("cuMemMap"), VMM),
+    ("time_aliases", refused("cuMemMap"), VMM),
     ("time_host_mappings", refused("cuMemMap"), VMM),
     ("time_allocations", refused("cuMemGetInfo"), VMM),
     ("time_streams", refused("cuEventQuery"), VMM),
-    ("time_context_events", refused("cuCtxWaitEvent"), VMM),
-    ("other_context", ignored("cuMemcpy"), ("vmm", "Allocate only in primary contexts")),
+    ("time_fences", refused("cuCtxRecordEvent"), VMM),
     ("fork", ignored("cuInit"), VMM),
+    ("other_context", answers("cuCtxGetId", 1, lambda arguments: 7), NO_CONTEXTS),
+    ("other_context", ignored("cuMemcpy"), NO_CONTEXTS),
 ]
 IN_THIS_PROCESS = [name for name, check in CHECKS.items() if not check.resets_context]  # see test_doctor_check.py
 
+# The core's calls, each with the suffix of its symbol.
+CORE_CALLS = {
+    f"cu{name}": suffix
+    for name, suffix in re.findall(r"^ +X\((\w+), (\w*), \(", (CSRC / "platform/driver.h").read_text(), re.MULTILINE)
+}
+CORE_SYMBOLS = {name + suffix for name, suffix in CORE_CALLS.items()} | {"cuStreamGetCaptureInfo_v3"}
+# What a program does with the pool's memory, or with a capture that the pool has been at work in.
+PROGRAMS_CALLS = {"cuMemcpy", "cuMemsetD8Async", "cuStreamEndCapture"}
+
 # Kernels compute only in a process that asks for that from its start, so the checks that need them get their own.
 KERNELS_COMPUTE = os.environ.get("CUPOOL_TEST_KERNELS") == "1"
-NEED_KERNELS = ("aliases", "peer", "remap_graph", "offload_graph", "kernel_", "atomics_", "fft_", "matrix_product_")
+NEED_KERNELS = ("aliases", "peer_grant", "remap", "kernel_", "atomics_", "fft_", "matrix_product_", "full_device_over")
 
 
 def runs_here(name):
     return name.startswith(NEED_KERNELS) == KERNELS_COMPUTE
 
 
+SOUND = list(filter(runs_here, IN_THIS_PROCESS))
+
+
 @pytest.fixture
-def run(sim):
+def run(sim, cupy, monkeypatch):
+    """Runs a check, with fewer mappings than in the doctor. Whatever its outcome, it must give its memory back."""
+    monkeypatch.setattr(mappings, "MOST_ALIASES", 4096)
+    monkeypatch.setattr(mappings, "MOST_LANES", 128)
+
     def run_check(name):
-        kernels.warm_up()
         outcome = CHECKS[name].run()
         sim.reset()
         return outcome
 
-    return run_check
+    def memory_objects():
+        gc.collect()
+        for device in sim.active_contexts() & {0, 1}:
+            with cupy.cuda.Device(device):
+                cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+        return [sim.live_objects()[kind] for kind in ("handles", "mappings", "allocations", "reservations")]
+
+    kernels.warm_up()
+    before = memory_objects()
+    yield run_check
+    monkeypatch.undo()
+    sim.configure(devices=4)
+    sim.reset()
+    assert memory_objects() == before, "the check left memory behind"
 
 
 @pytest.fixture
 def liar(sim, monkeypatch):
-    return faults.Liar(monkeypatch)
+    with contextlib.ExitStack() as undo:
+        yield faults.Liar(monkeypatch, undo)
 
 
 @pytest.fixture
@@ -131,12 +191,18 @@ def textures(monkeypatch, cupy):
     monkeypatch.setattr(kernels, "kernel", lambda name: fetch if name.startswith("fetch") else kernel(name))
 
 
-@pytest.mark.parametrize("name", list(filter(runs_here, IN_THIS_PROCESS)))
-def test_a_check_passes_on_a_sound_driver(run, textures, name):
-    outcome = run(name)
-    if outcome.status == "skipped" and "CPU cannot read" in outcome.reason:
-        pytest.skip(outcome.reason)
+@pytest.mark.parametrize("name", SOUND)
+def test_a_check_passes_on_a_sound_driver_and_makes_the_calls_that_it_names(
+    sim, run, textures, liar, monkeypatch, name
+):
+    """No fresh fence is complete at once here, and no stream is idle unless it has just been waited for."""
+    sim.configure(streams="busy", fresh_fences="pending")
+    monkeypatch.setattr(driver, "arrange", lambda *arguments: liar.truly(*arguments) and pytest.fail(arguments[0]))
+    sim.reset()
+    outcome = CHECKS[name].run()
     assert (outcome.status, outcome.reason) == ("passed", "")
+    assert set(outcome.calls) <= set(sim.calls()) | liar.calls
+    assert liar.calls <= CORE_SYMBOLS | PROGRAMS_CALLS, "a call that only sets the scene belongs in driver.arrange"
 
 
 @pytest.mark.parametrize(
@@ -156,27 +222,88 @@ def test_the_checks_that_need_kernels_do_both_too(sim):
     code = "import sys, pytest, cupool.sim; cupool.sim.enable(devices=4, kernels=True); sys.exit(pytest.main())"
     arguments = [__file__, "-q", "-p", "no:cacheprovider", "-k", "test_a_check_"]
     printed = run_python(code, {"CUPOOL_TEST_KERNELS": "1"}, args=arguments).stdout
-    assert f"{2 * sum(name.startswith(NEED_KERNELS) for name in CHECKS)} passed" in printed
+    names = [*CHECKS, *(name for name, *_ in FAULTS)]
+    assert f"{sum(name.startswith(NEED_KERNELS) for name in names)} passed" in printed
 
 
 def test_every_check_has_a_fault():
     assert {name for name, *_ in FAULTS} == set(IN_THIS_PROCESS)
 
 
+def test_the_checks_are_about_the_calls_of_the_core_and_no_others():
+    assert {call for check in CHECKS.values() for call in check.calls} == set(CORE_CALLS)
+    # This one is about a thread on which the core must make no call at all.
+    assert [name for name, check in CHECKS.items() if not check.calls] == ["callback_thread"]
+
+
+def test_the_core_makes_every_call_that_it_lists():
+    sources = [path for folder in ("platform", "core", "relocate") for path in (CSRC / folder).glob("*.c")]
+    made = re.findall(r"(?:\bCU\(|TIMED\(|cp_cu\.)([A-Z]\w+)", "".join(path.read_text() for path in sources))
+    assert {f"cu{name}" for name in made} == set(CORE_CALLS)
+
+
+@pytest.mark.parametrize("call", CORE_CALLS)
+def test_a_driver_that_refuses_a_call_of_the_core_fails_a_check_of_it(run, liar, monkeypatch, call):
+    """A call that undoes something takes effect all the same, so that nothing is left behind."""
+    monkeypatch.setattr(kernels, "require_results", lambda: None)
+    name = next(name for name, check in CHECKS.items() if call in check.calls)
+    undoes = re.search("Free|Release|Destroy|Unmap|Pop", call)
+
+    def refuse(symbol, *arguments):
+        if undoes:
+            liar.truly(symbol, *arguments)
+        return 999
+
+    for symbol in (call + CORE_CALLS[call], f"{call}_v3"):
+        liar.replace(symbol, functools.partial(refuse, symbol))
+    outcome = run(name)
+    assert outcome.status == "failed", outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("callback_thread", "cuLaunchHostFunc"),
+        ("peer_access_shows", "cuCtxEnablePeerAccess"),
+        ("user_object", "cuStreamBeginCapture"),
+    ],
+)
+def test_a_refused_call_that_the_core_never_makes_is_no_failure(sim, run, name, call):
+    sim.fail(call, forever=True)
+    outcome = run(name)
+    assert outcome.status == "unfinished" and f"could not be set up, because {call}" in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("path", "pattern", "value"),
+    [
+        ("core/policy.c", r"define MOST_ALIASES (\d+)", mappings.MOST_ALIASES),
+        ("core/policy.c", r"define MOST_LANES (\d+)", mappings.MOST_LANES),
+        ("core/policy.c", r"define CHUNKS_PER_DEVICE (\d+)", mappings.CHUNKS_PER_DEVICE),
+        ("core/backing.h", r"CP_MAP_COST = (\d+)", costs.PLANNED_ALIAS_MICROSECONDS),
+        ("core/host_chunks.c", r"PROBE_BYTES = (\d+)", host.PROBE_BYTES),
+        ("core/miss.c", r"QUERIES = (\d+)", streams.FENCE_QUERIES),
+    ],
+)
+def test_the_checks_use_the_cores_own_numbers(path, pattern, value):
+    assert re.findall(pattern, (CSRC / path).read_text()) == [str(value)]
+
+
 @pytest.mark.parametrize(
     ("machine", "name", "reason"),
     [
         ({}, "aliases", "compute nothing"),
-        ({}, "textures_device", "needs a real GPU"),
-        ({"vmm": False}, "chunk_lifetime", "no virtual memory"),
+        ({}, "textures_lane", "needs a real GPU"),
+        ({"vmm": False}, "reservations", "no virtual memory"),
         ({"vmm": False}, "trim_vmm", "no virtual memory"),
-        ({"peers": False}, "peer", "no second device"),
-        ({"host_chunks": "refused"}, "copies_seam", "no host-located memory"),
-        ({"host_chunks": "refused"}, "pool_overflows", "no host-located memory"),
-        ({"driver_version": 12010}, "offload_data", "CUDA 12.2"),
-        ({"driver_version": 12040}, "context_event", "no cuCtxRecordEvent"),
-        ({"driver_version": 12040}, "context_waits", "no cuCtxRecordEvent"),
-        ({"driver_version": 12040}, "time_context_events", "no cuCtxRecordEvent"),
+        ({"devices": 1}, "peer_event", "no second GPU"),
+        ({"peers": False}, "peer_access_shows", "cannot reach"),
+        ({"host_chunks": "refused"}, "copies_host", "no host memory"),
+        ({"host_chunks": "refused"}, "full_device_compacts", "no host memory"),
+        ({"driver_version": 12010}, "host_probe", "CUDA 12.2"),
+        ({"driver_version": 12040}, "fence", "no cuCtxRecordEvent"),
+        ({"driver_version": 12040}, "fence_during_capture", "no cuCtxRecordEvent"),
+        ({"driver_version": 12040}, "time_fences", "no cuCtxRecordEvent"),
     ],
 )
 def test_what_a_machine_lacks_is_skipped(sim, run, machine, name, reason):
@@ -188,10 +315,12 @@ def test_what_a_machine_lacks_is_skipped(sim, run, machine, name, reason):
 @pytest.mark.parametrize(
     ("machine", "name", "fact", "value"),
     [
-        ({"rdma_fails": True}, "chunk_lifetime", "the RDMA flag is used", "no"),
-        ({"not_ready": True}, "not_ready", "NOT_READY answers", "32 in 32 mappings"),
-        ({"not_ready": True}, "move_under_a_kernel", "mapping waited for the kernel", "yes"),
-        ({"max_reservation": "16GiB"}, "reservations", "largest piece", "1.00 GiB"),
+        ({"rdma_fails": True}, "reservations", "the memory is made ready for GPUDirect RDMA", "no"),
+        ({"not_ready": True}, "map_while_busy", "times that the driver asked to wait and retry", "32 in 32 mappings"),
+        ({"not_ready": True}, "map_under_a_kernel", "mapping waits for the kernel", "yes"),
+        ({"max_reservation": "16GiB"}, "reservations", "largest range", "1.00 GiB"),
+        ({"fresh_fences": "pending"}, "fence", "queries until it is complete on an idle GPU", "2"),
+        ({"streams": "busy"}, "fence", "queries until it is complete on an idle GPU", "more than 200"),
     ],
 )
 def test_what_the_core_works_around_is_noted_and_passes(sim, run, machine, name, fact, value):
@@ -200,9 +329,50 @@ def test_what_the_core_works_around_is_noted_and_passes(sim, run, machine, name,
     assert (outcome.status, outcome.facts[fact]) == ("passed", value)
 
 
-@pytest.mark.parametrize(("costs", "waits"), [("typical", False), ("blocking", True)])
-def test_the_timings_show_a_call_that_waits_for_a_kernel(sim, run, costs, waits):
-    sim.configure(costs=costs)
+@pytest.mark.parametrize(
+    ("most", "made"), [(None, r"4,096 in .* all that cupool uses"), (3000, r"2,9\d\d in .* then the driver refused")]
+)
+def test_mappings_are_counted_up_to_the_cores_bound_or_the_drivers(sim, run, most, made):
+    sim.configure(max_mappings=most)
+    outcome = run("mapping_count")
+    assert outcome.status == "passed" and re.fullmatch(made, outcome.facts["mappings made"])
+
+
+@pytest.mark.parametrize(("seconds", "status", "count"), [(0.05, "passed", "3,168"), (0.5, "unfinished", "288")])
+def test_counting_the_mappings_of_a_slow_driver_stops_in_time(run, monkeypatch, seconds, status, count):
+    clock = (lanes * seconds for lanes in itertools.count())
+    monkeypatch.setattr(mappings, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    outcome = run("mapping_count")
+    assert outcome.status == status and re.fullmatch(f"{count} in .* the time was up", outcome.facts["mappings made"])
+
+
+def test_one_allocation_by_another_program_does_not_upset_the_count_of_memory(run, liar, cupy):
+    neighbours = []
+
+    def unmap(*arguments):
+        neighbours[:] = neighbours or [cupy.cuda.Memory(2**28)]
+        return liar.truly("cuMemUnmap", *arguments)
+
+    liar.replace("cuMemUnmap", unmap)
+    liar.patch(chunks.Chunks, "_can_map", lambda self: True)
+    assert run("memory_returns").status == "passed" and neighbours.pop()
+
+
+@pytest.mark.parametrize(("readable", "status"), [(True, "passed"), (False, "failed")])
+def test_the_cpu_must_be_able_to_read_what_a_pointer_query_calls_host_memory(run, monkeypatch, readable, status):
+    """The CPU cannot read the simulator's addresses, so a copy stands in for that."""
+
+    def string_at(address, size):
+        return data.load(address, size).tobytes() if readable else bytes(size)
+
+    monkeypatch.setattr(operations, "sim", SimpleNamespace(enabled=lambda: False))
+    monkeypatch.setattr(operations, "ctypes", SimpleNamespace(string_at=string_at))
+    assert run("pointer_queries_host").status == status
+
+
+@pytest.mark.parametrize(("profile", "waits"), [("typical", False), ("blocking", True)])
+def test_the_timings_show_a_call_that_waits_for_a_kernel(sim, run, profile, waits):
+    sim.configure(costs=profile)
     waited = {cost.call: cost.waited for cost in run("time_mappings").costs}
     assert (waited["cuMemUnmap, 2 MiB"], waited["cuMemCreate, 2 MiB"]) == (waits, False)
 
@@ -215,27 +385,19 @@ def test_a_device_that_another_program_uses_is_not_filled(sim, run, cupy):
 
 def test_work_that_cannot_be_held_back_is_no_pass(sim, run):
     sim.configure(streams="eager")
-    assert run("context_event").status == "unfinished"
+    assert run("fence").status == "unfinished"
 
 
 def test_a_shortage_is_no_failure(sim, run):
     sim.fail("cuMemCreate", forever=True)
-    outcome = run("chunk_lifetime")
+    outcome = run("reservations")
     assert outcome.status == "unfinished" and "too little free memory" in outcome.reason
 
 
 def test_a_fault_that_plain_memory_shares_is_not_blamed_on_the_chunks(run, monkeypatch, cupy):
     monkeypatch.setattr(cupy.cuda.runtime, "memcpy2DAsync", lambda *arguments: None)
-    outcome = run("copies_2d_device")
-    assert outcome.status == "unfinished" and "plain memory too" in outcome.reason
-
-
-def test_the_checks_leave_nothing_behind(sim, run, liar):
-    run("chunk_lifetime")
-    before = sim.live_objects()
-    faults.a_second_mapping_is_other_memory(liar)
-    assert [run(name).status for name in ("miss_during_capture", "reservations")] == ["passed", "failed"]
-    assert sim.live_objects() == before
+    outcome = run("copies_2d_lane")
+    assert outcome.status == "unfinished" and "ordinary GPU memory too" in outcome.reason
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
@@ -259,6 +421,15 @@ def test_the_declarations_agree_with_cuda_h():
     properties, access = driver.Properties, driver.Access
     facts = {
         "CUDA_ERROR_OUT_OF_MEMORY": driver.OUT_OF_MEMORY,
+        "CUDA_ERROR_INVALID_VALUE": driver.INVALID_VALUE,
+        "CUDA_ERROR_NOT_INITIALIZED": driver.NOT_INITIALIZED,
+        "CU_STREAM_NON_BLOCKING": driver.STREAM_NON_BLOCKING,
+        "CU_STREAM_CAPTURE_STATUS_ACTIVE": driver.CAPTURE_ACTIVE,
+        "CU_STREAM_CAPTURE_MODE_RELAXED": driver.CAPTURE_MODE_RELAXED,
+        "CU_USER_OBJECT_NO_DESTRUCTOR_SYNC": driver.USER_OBJECT_NO_SYNC,
+        "CU_GRAPH_USER_OBJECT_MOVE": driver.USER_OBJECT_MOVE,
+        "CU_POINTER_ATTRIBUTE_DEVICE_POINTER": driver.POINTER_DEVICE_ADDRESS,
+        "CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY": driver.ATTRIBUTE_MANAGED_MEMORY,
         "CUDA_ERROR_NOT_READY": driver.NOT_READY,
         "CU_EVENT_DISABLE_TIMING": driver.EVENT_DISABLE_TIMING,
         "CU_MEMHOSTALLOC_PORTABLE": driver.HOST_ALLOC_PORTABLE,

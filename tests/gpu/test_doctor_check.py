@@ -1,6 +1,8 @@
 """`cupool doctor --check` as a whole: its process of checks, its verdict and its report."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -44,16 +46,16 @@ def doctor(*options):
 
 def test_a_sound_machine_passes_whatever_the_user_has_set(in_worker, monkeypatch):
     monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", "4MiB")
-    in_worker("keep('pool_moves', 'trim_malloc', 'textures_device', 'time_allocations', 'reset')")
+    in_worker("keep('pool_lanes', 'trim_malloc', 'textures_lane', 'time_allocations', 'reset')")
     result = doctor()
     assert result.exit_code == 0, result.stdout
     assert "Verdict      passed (4 passed, 1 skipped)\n             Use the vmm backend" in result.stdout
-    assert "skipped      Textures work across two chunks" in result.stdout
+    assert "skipped      Textures work on memory that was joined" in result.stdout
     assert "cuMemFree, 2 MiB" in result.stdout and "says nothing about any GPU" in result.stdout
 
 
 def test_a_driver_that_cannot_map_leaves_the_malloc_backend(in_worker):
-    in_worker("keep('chunk_lifetime', 'trim_malloc')\nsim.fail('cuMemSetAccess', forever=True)")
+    in_worker("keep('reservations', 'trim_malloc')\nsim.fail('cuMemSetAccess', forever=True)")
     result = doctor("--json")
     check = json.loads(result.stdout)["check"]
     assert (result.exit_code, check["result"], check["backend"]) == (1, "failed", "malloc")
@@ -65,9 +67,9 @@ def test_a_driver_that_cannot_map_leaves_the_malloc_backend(in_worker):
 def test_a_crash_and_a_ruined_context_cost_one_check_each(in_worker):
     in_worker("""
 replace("copies_host", lambda rig: os.kill(os.getpid(), signal.SIGSEGV))
-replace("remap_data", lambda rig: sim.fail(None, forever=True, error=700))
+replace("remap", lambda rig: sim.fail(None, forever=True, error=700))
 """)
-    crash, fault, after = run_checks(True, 300, ["copies_host", "remap_data", "chunk_lifetime"]).outcomes
+    crash, fault, after = run_checks(True, 300, ["copies_host", "remap", "reservations"]).outcomes
     assert (crash.status, fault.status, after.status) == ("failed", "failed", "passed")
     assert "Segmentation fault" in crash.reason and "(700)" in fault.reason
 
@@ -80,7 +82,7 @@ def test_a_hang_is_stopped_and_is_no_pass(in_worker, monkeypatch):
         return wait(worker, blank, 0.1 if blank.name == "aliases" else seconds)
 
     monkeypatch.setattr(supervise, "_await_outcome", impatiently)
-    results = run_checks(True, 300, ["aliases", "chunk_lifetime"])
+    results = run_checks(True, 300, ["aliases", "reservations"])
     assert [outcome.status for outcome in results.outcomes] == ["unfinished", "passed"]
     verdict = judge(results, "vmm")
     assert verdict.result == "incomplete" and "did not finish" in verdict.advice[0]
@@ -92,11 +94,59 @@ def test_time_runs_out():
     assert "--timeout" in results.problem and (verdict.result, verdict.backend) == ("incomplete", None)
 
 
-def test_a_reset_that_keeps_the_contexts_id_is_found(in_worker):
-    in_worker("bind = driver.bind\ndriver.bind = lambda name, *a: (lambda: 0) if 'Reset' in name else bind(name, *a)")
+@pytest.mark.parametrize(
+    ("lie", "reason"),
+    [
+        ("faults.ignored('cuDevicePrimaryCtxReset_v2')", "still said to be active"),
+        ("faults.answers('cuCtxGetId', 1, lambda arguments: 7)", "the old one's id"),
+    ],
+)
+def test_a_reset_that_cannot_be_noticed_is_found(in_worker, monkeypatch, lie, reason):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    in_worker(f"import types\nfrom gpu import faults\n{lie}(faults.Liar(types.SimpleNamespace(setattr=setattr), None))")
     results = run_checks(True, 300, ["reset"])
-    assert "old id" in results.outcomes[0].reason and "Do not reset" in " ".join(judge(results, "vmm").advice)
+    assert reason in results.outcomes[0].reason and "Do not reset" in " ".join(judge(results, "vmm").advice)
     assert list(CHECKS)[-1] == "reset"
+
+
+def test_no_call_is_given_a_context_that_is_gone(in_worker):
+    """Not even as the thread's current one. The simulator would forgive some of that for a context that is retained."""
+    in_worker("""
+import ctypes
+bind, library, gone = driver.bind, ctypes.CDLL("libcuda.so.1"), set()
+
+def current():
+    context = ctypes.c_uint64()
+    library.cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+
+def watchful_bind(name, *arguments):
+    named = {getattr(each, "value", each) for each in arguments if isinstance(each, int | ctypes.c_uint64)}
+    assert not gone & {current(), *named}, f"{name} was given a context that is gone"
+    if name == "cuCtxDestroy_v2":
+        result = bind(name, *arguments)()
+        gone.update(named)
+        return lambda: result
+    if name == "cuDevicePrimaryCtxReset_v2":
+        gone.add(primary)
+    if name == "cuDevicePrimaryCtxRetain":
+        gone.discard(primary)
+    return bind(name, *arguments)
+
+driver.call("cuInit", 0)
+primary, driver.bind = driver.ask("cuDevicePrimaryCtxRetain", 0), watchful_bind
+""")
+    outcomes = run_checks(True, 300, ["other_context", "reset"]).outcomes
+    assert [(outcome.status, outcome.reason) for outcome in outcomes] == [("passed", "")] * 2
+
+
+def test_a_problem_with_the_installation_fails_the_command_although_the_checks_pass(monkeypatch):
+    monkeypatch.setenv("CUPOOL_BACKEND", "nonsense")
+    monkeypatch.setattr(
+        supervise, "run_checks", lambda *_, **__: Results([Outcome("", "", Feature.VMM, Status.PASSED)])
+    )
+    result = doctor()
+    assert result.exit_code == 1 and "Problem:" in result.stdout and "Verdict      passed" in result.stdout
 
 
 def test_with_no_gpu_nothing_passes():

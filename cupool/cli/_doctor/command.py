@@ -7,7 +7,7 @@ import click
 
 from cupool.cli import _output
 
-_SECONDS = 30.0
+_SECONDS = 60.0
 _SIMULATED_SECONDS = 300.0  # the simulator compiles kernels with the host's C++ compiler
 _SHARE_FOR_CHECKS = 0.85  # the rest is for examining the installation
 
@@ -16,8 +16,8 @@ _SHARE_FOR_CHECKS = 0.85  # the rest is for examining the installation
 @click.option(
     "--check",
     is_flag=True,
-    help="Also test on device 0 each assumption that cupool makes, and time the driver. This fills an idle device for "
-    "a moment. The exit status is 1 if a check fails or does not finish.",
+    help="Also test the first GPU for everything that cupool relies on, and time the driver. If no other program is "
+    "using the GPU, this fills its memory for a moment.",
 )
 @click.option("--simulate", is_flag=True, help="Use the simulator even if there is a GPU.")
 @click.option(
@@ -28,7 +28,10 @@ _SHARE_FOR_CHECKS = 0.85  # the rest is for examining the installation
 )
 @_output.json_option
 def command(check: bool, simulate: bool, timeout: float | None, as_json: bool) -> None:
-    """Check the driver, the devices and CuPy, and say how to fix what is missing."""
+    """Check the driver, the GPUs and CuPy, and say how to fix what is missing.
+
+    The exit status is 1 if there is a problem, or if a check fails or does not finish.
+    """
     from cupool import sim
     from cupool.cli import _probe
     from cupool.cli._doctor import terminal
@@ -40,10 +43,14 @@ def command(check: bool, simulate: bool, timeout: float | None, as_json: bool) -
         _probe.start_simulator(devices=2)
     if check:
         _check(sim.enabled(), timeout, as_json)
-    elif as_json:
-        _output.print_json(dataclasses.asdict(examine()))
+        return
+    report = examine()
+    if as_json:
+        _output.print_json(dataclasses.asdict(report))
     else:
-        click.echo("\n".join(terminal.examination(examine())))
+        click.echo("\n".join(terminal.examination(report)))
+    if report.problems:
+        sys.exit(1)
 
 
 def _check(simulate: bool, timeout: float | None, as_json: bool) -> None:
@@ -68,5 +75,5 @@ def _check(simulate: bool, timeout: float | None, as_json: bool) -> None:
         _output.print_json(dataclasses.asdict(report) | {"check": check})
     else:
         click.echo("\n".join(terminal.full_report(report, results, verdict)))
-    if verdict.result != "passed":
+    if report.problems or verdict.result != "passed":
         sys.exit(1)

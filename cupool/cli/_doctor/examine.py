@@ -157,7 +157,7 @@ def _check_cupy(report: Report, has_driver: bool) -> bool:
         if _major(report.cupy_cuda) > _major(report.driver_cuda):
             report.problems.append(Advice(f"{versions} at most.", f"Upgrade the driver; or {reinstall}"))
             return False
-        toolkit = f"Nothing, if CUDA {_major(report.cupy_cuda)}'s libraries are installed. Otherwise {reinstall}"
+        toolkit = f"None is needed if CUDA {_major(report.cupy_cuda)}'s libraries are installed. Otherwise {reinstall}"
         report.notes.append(Advice(f"{versions}.", toolkit))
     return True
 
@@ -179,18 +179,22 @@ def _check_hook(report: Report) -> None:
         remedy = "Check that CuPy works alone: python -c 'import cupy; cupy.show_config(); cupy.zeros(1)'"
         report.problems.append(Advice(f"CuPy cannot use the driver: {error}", remedy))
         return
-    report.hook_reason = binding.fallback_reason or "CuPy's object layout and C entry points are as expected"
+    report.hook_reason = binding.fallback_reason or "CuPy calls cupool's C code directly"
     if report.hook_route != "native":
         chosen = "CUPOOL_HOOK" in report.hook_reason
         remedy = "Unset CUPOOL_HOOK." if chosen else "Upgrade cupool, or install a wheel of CuPy 13 or 14."
-        report.notes.append(Advice("The public route is correct, but slower than CuPy's own pool.", remedy))
+        report.notes.append(
+            Advice("Each allocation passes through Python, which is safe but slower than CuPy's own pool.", remedy)
+        )
 
 
 def _check_options(report: Report) -> bool:
     try:
         options = device_options("auto", None, None, DEFAULT_SLACK)
     except ValueError as error:
-        report.problems.append(Advice(f"No pool can be made: {error}.", "Correct that variable, or unset it."))
+        report.problems.append(
+            Advice(f"An environment variable has a wrong value: {error}.", "Correct that variable, or unset it.")
+        )
         return False
     if options.debug:
         report.notes.append(Advice("Debug mode is on, which costs time and memory.", "Unset CUPOOL_DEBUG."))
@@ -217,10 +221,14 @@ def _check_backend(report: Report) -> None:
         report.backend_reason = "virtual memory works on device 0"
     else:
         report.backend_reason, remedy = _why_not_vmm(report.devices)
-        report.notes.append(Advice("The malloc backend cannot move idle memory, so it saves far less.", remedy))
+        report.notes.append(
+            Advice(
+                "The malloc backend cannot join freed pieces into a larger array, so it saves far less memory.", remedy
+            )
+        )
     if report.backend == "vmm" and any(map(importlib.util.find_spec, ("mpi4py", "ucp", "ucxx"))):
-        finding = "MPI or UCX is installed, and its transfers of the vmm backend's memory may fail."
-        remedy = "In programs that send device arrays, import it before cupool.install(), which then chooses malloc."
+        finding = "MPI or UCX is installed. It may fail to send arrays that come from the vmm backend."
+        remedy = "If you send GPU arrays, import it before cupool.install(). cupool then uses the malloc backend."
         report.notes.append(Advice(finding, remedy))
 
 
@@ -228,7 +236,7 @@ def _why_not_vmm(devices: list[Device]) -> tuple[str, str]:
     if not devices[0].vmm:
         return "device 0 has no virtual memory management", "Use a device and driver that support it."
     if any(len(device.peers) < len(devices) - 1 for device in devices):
-        return "some of the visible devices cannot be peers", (
+        return "some of the visible GPUs cannot reach each other's memory", (
             "Show each process one device with CUDA_VISIBLE_DEVICES, or set CUPOOL_BACKEND=vmm if it never copies "
             "between devices."
         )

@@ -10,12 +10,15 @@ class Feature(StrEnum):
     EVERYTHING = "everything"
     VMM = "vmm"
     MALLOC = "malloc"
+    MANAGED = "managed"
     GRAPHS = "graphs"
     COMPACTION = "compaction"
     HOST = "host"
+    SEVERAL_GPUS = "several GPUs"
+    CALLBACKS = "callbacks"
     CONTEXTS = "contexts"
     RESET = "reset"
-    NOTHING = "nothing"  # a measurement
+    NOTHING = "nothing"  # a measurement, or the wording of an error
 
 
 class Status(StrEnum):
@@ -43,6 +46,8 @@ class Outcome:
     status: Status = Status.UNFINISHED
     reason: str = ""
     seconds: float = 0.0
+    calls: tuple[str, ...] = ()
+    """The calls of the core that the check is about."""
     facts: dict[str, str] = field(default_factory=dict)
     """What was seen on the way, and is neither right nor wrong."""
     costs: list[Cost] = field(default_factory=list)

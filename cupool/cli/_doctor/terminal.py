@@ -52,17 +52,17 @@ def _outcome(outcome: Outcome) -> Iterator[str]:
     label = outcome.status.upper() if outcome.status == Status.FAILED else outcome.status
     yield click.style(f"{label:<13}", fg=_COLOURS[outcome.status]) + outcome.claim
     if outcome.reason:
-        yield f"{_INDENT}  {outcome.name}: {outcome.reason}"
+        yield f"{_INDENT}  {outcome.reason} [{outcome.name}]"
     for name, value in outcome.facts.items():
         yield f"{_INDENT}  {name}: {value}"
 
 
 def _costs(costs: list[Cost]) -> Iterator[str]:
     if costs:
-        yield f"\n{'Microseconds per call':<38}{'idle':>10}{'under a kernel':>17}"
+        yield f"\n{'Microseconds for one call':<40}{'idle GPU':>10}{'busy GPU':>12}"
     for cost in costs:
-        remark = "  waited for it" if cost.waited else ""
-        yield f"{cost.call:<38}{cost.idle_microseconds:>10,.1f}{cost.busy_microseconds:>17,.1f}{remark}"
+        remark = "  (it waited for the running kernel)" if cost.waited else ""
+        yield f"{cost.call:<40}{cost.idle_microseconds:>10,.1f}{cost.busy_microseconds:>12,.1f}{remark}"
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:
@@ -79,6 +79,6 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     yield "Backend", f"{report.backend}: {report.backend_reason}{where}" if report.backend else "none chosen"
     packages = f" ({', '.join(report.cupy_packages)})" if report.cupy_packages else ""
     yield "CuPy", f"{report.cupy} for CUDA {report.cupy_cuda}{packages}" if report.cupy else "none that works"
-    yield "Hook route", f"{report.hook_route}: {report.hook_reason}{where}" if report.hook_route else "not checked"
+    yield "CuPy hook", f"{report.hook_route}: {report.hook_reason}{where}" if report.hook_route else "not checked"
     variables = " ".join(f"{name}={value!r}" for name, value in report.environment.items())
-    yield "Environment", variables or "none of the variables that matter is set"
+    yield "Environment", variables or "no variable that affects cupool is set"

@@ -7,11 +7,14 @@ from cupool.cli._doctor.outcome import Feature, Status
 from cupool.cli._doctor.supervise import Results
 
 _ADVICE = {
+    Feature.MANAGED: "Do not use the managed backend.",
     Feature.GRAPHS: "Do not capture CUDA graphs while cupool is installed.",
-    Feature.COMPACTION: "Set CUPOOL_COMPACT=never, and do not call compact() or offload().",
-    Feature.HOST: "Do not use overflow or offload(), and set CUPOOL_COMPACT=never.",
-    Feature.CONTEXTS: "Allocate only in primary contexts, and not in one from cuCtxCreate or PyCUDA.",
-    Feature.RESET: "Do not reset the device, as numba.cuda.close() does, while cupool is installed.",
+    Feature.COMPACTION: 'Do not use compact="always", compact() or offload().',
+    Feature.HOST: 'Do not use overflow, offload(), compact="always" or compact(), which can put arrays on the host.',
+    Feature.SEVERAL_GPUS: "Give each process one GPU, with CUDA_VISIBLE_DEVICES.",
+    Feature.CALLBACKS: "Do not free arrays inside a stream callback.",
+    Feature.CONTEXTS: "Do not allocate in a context of your own, such as one from cuCtxCreate or PyCUDA.",
+    Feature.RESET: "Do not reset the GPU, as numba.cuda.close() does, while cupool is installed.",
 }
 _BACKEND_FEATURES = {"vmm": Feature.VMM, "malloc": Feature.MALLOC}
 
@@ -53,7 +56,7 @@ def _choose_backend(results: Results, usual: str | None) -> tuple[str | None, st
         return None, "Too little was checked to recommend a backend."
     backend = tested[0]
     if backend == usual:
-        advice = f"Use the {backend} backend, which programs get here already."
+        advice = f"Use the {backend} backend. cupool chooses it here by itself."
     else:
         advice = f"Use the {backend} backend: set CUPOOL_BACKEND={backend}."
     if _features(results, Status.UNFINISHED) & {Feature.EVERYTHING, _BACKEND_FEATURES[backend]}:

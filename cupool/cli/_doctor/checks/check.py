@@ -35,11 +35,13 @@ class Check:
     name: str
     feature: Feature
     claim: str
+    calls: tuple[str, ...]
+    """The calls of the core whose behaviour the claim is about. The check makes each of them."""
     body: Body
     resets_context: bool = False
 
     def blank_outcome(self) -> Outcome:
-        return Outcome(self.name, self.claim, self.feature)
+        return Outcome(self.name, self.claim, self.feature, calls=self.calls)
 
     def run(self) -> Outcome:
         start = time.perf_counter()
@@ -67,22 +69,21 @@ class Check:
         self._finish(undo)
 
     def _finish(self, undo: contextlib.ExitStack) -> None:
-        if self.resets_context:
-            return  # all that was to be undone went with the context
         try:
-            with undo:
-                driver.call("cuCtxSynchronize")  # a fault in a kernel shows only now
+            if not self.resets_context:  # otherwise, all that was to be undone went with the context
+                with undo:
+                    driver.call("cuCtxSynchronize")  # a fault in a kernel shows only now
         finally:
             violations = sim.violations() if sim.enabled() else []
         expect(not violations, "; ".join(violations[:1]))
 
 
 class Checklist(list[Check]):
-    def add(self, feature: Feature, claim: str, *, resets_context: bool = False) -> Callable[[Body], Body]:
+    def add(self, feature: Feature, claim: str, *calls: str, resets_context: bool = False) -> Callable[[Body], Body]:
         """A decorator. The function gives the check its name."""
 
         def register(body: Body) -> Body:
-            self.append(Check(body.__name__, feature, claim, body, resets_context))
+            self.append(Check(body.__name__, feature, claim, calls, body, resets_context))
             return body
 
         return register

@@ -17,6 +17,8 @@ CHECKS = Checklist()
 
 _IDLE_ROUNDS = 9
 _MANY_STREAMS = 64
+_ALIAS_SIZES = (PAGE, 16 * MIB, 128 * MIB)
+PLANNED_ALIAS_MICROSECONDS = 67  # the core's CP_MAP_COST
 
 
 class _Stopwatch:
@@ -72,7 +74,7 @@ def _time_chunks(rig: Rig, size: int, on_host: bool) -> None:
         watch.call(detail, "cuMemRelease", handle)
 
 
-@CHECKS.add(Feature.NOTHING, "The virtual memory calls are timed")
+@CHECKS.add(Feature.NOTHING, "The calls that make and release GPU memory can be timed", "cuMemCreate", "cuMemRelease")
 def time_mappings(rig: Rig) -> None:
     _time_chunks(rig, PAGE, on_host=False)
     _time_chunks(rig, 128 * MIB, on_host=False)
@@ -82,12 +84,34 @@ def time_mappings(rig: Rig) -> None:
         watch.call("1 GiB", "cuMemAddressFree", address, size)
 
 
-@CHECKS.add(Feature.NOTHING, "The calls for host-located chunks are timed")
+@CHECKS.add(
+    Feature.NOTHING, "Mapping memory at a second address can be timed", "cuMemMap", "cuMemSetAccess", "cuMemUnmap"
+)
+def time_aliases(rig: Rig) -> None:
+    """The pool reads no clock. It counts its aliases at a fixed price, which this compares with the real one."""
+    chunks, access = rig.chunks, rig.chunks.access(on_host=False)
+    prices = []
+    for size in _ALIAS_SIZES:
+        watch, detail = _Stopwatch(rig), f"{size // MIB} MiB a second time"
+        handle, alias = chunks.create(size), chunks.reserve(size)
+        chunks.map(chunks.reserve(size), handle)
+        for _ in watch.rounds():
+            watch.call(detail, "cuMemMap", alias, size, 0, handle, 0)
+            watch.call(detail, "cuMemSetAccess", alias, size, access, len(access))
+            watch.call(detail, "cuMemUnmap", alias, size)
+        mapping, granting, _unmapping = rig.outcome.costs[-3:]
+        prices.append(f"{mapping.idle_microseconds + granting.idle_microseconds:,.0f} for {size // MIB} MiB")
+    rig.note("microseconds for one mapping", f"{', '.join(prices)}; cupool expects {PLANNED_ALIAS_MICROSECONDS}")
+
+
+@CHECKS.add(Feature.NOTHING, "The calls for host memory in place of GPU memory can be timed", "cuMemCreate")
 def time_host_mappings(rig: Rig) -> None:
     _time_chunks(rig, 16 * MIB, on_host=True)
 
 
-@CHECKS.add(Feature.NOTHING, "The plain allocation calls are timed")
+@CHECKS.add(
+    Feature.NOTHING, "The ordinary allocation calls can be timed", "cuMemAlloc", "cuMemHostAlloc", "cuMemFreeHost"
+)
 def time_allocations(rig: Rig) -> None:
     watch = _Stopwatch(rig)
     for _ in watch.rounds():
@@ -96,7 +120,7 @@ def time_allocations(rig: Rig) -> None:
         watch.ask("", "cuMemGetInfo_v2", byref(c_uint64()))
 
 
-@CHECKS.add(Feature.NOTHING, "The stream and event calls are timed")
+@CHECKS.add(Feature.NOTHING, "The stream and event calls can be timed", "cuEventRecord", "cuEventQuery")
 def time_streams(rig: Rig) -> None:
     watch, stream = _Stopwatch(rig), new_stream()
     for _ in watch.rounds():
@@ -108,12 +132,13 @@ def time_streams(rig: Rig) -> None:
         watch.call("", "cuStreamQuery", stream.ptr)
         watch.call("", "cuStreamIsCapturing", stream.ptr, byref(c_int()))
         watch.call("", "cuStreamGetId", stream.ptr, byref(c_uint64()))
+        watch.call("", "cuDevicePrimaryCtxGetState", 0, byref(c_int()), byref(c_int()))
         watch.call("", "cuCtxGetId", rig.context, byref(c_uint64()))
         watch.call("", "cuCtxSynchronize")
 
 
-@CHECKS.add(Feature.NOTHING, "Events for the whole context are timed")
-def time_context_events(rig: Rig) -> None:
+@CHECKS.add(Feature.NOTHING, "An event for the whole GPU can be timed", "cuCtxRecordEvent")
+def time_fences(rig: Rig) -> None:
     watch, event = _Stopwatch(rig), rig.event()
     for count in (1, _MANY_STREAMS):
         streams = [new_stream() for _ in range(count)]
@@ -122,5 +147,4 @@ def time_context_events(rig: Rig) -> None:
             for stream in streams:  # the driver may leave out a stream that has had no work since the last time
                 kernels.spin(stream, 0)
             watch.call(detail, "cuCtxRecordEvent", rig.context, event)
-            watch.call(detail, "cuCtxWaitEvent", rig.context, event)
             driver.call("cuCtxSynchronize")

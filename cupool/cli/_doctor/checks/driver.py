@@ -1,16 +1,26 @@
 """Bare driver calls, so that the driver is tested with none of cupool in between. The numbers are cuda.h's."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_ubyte, c_uint64, c_ushort, c_void_p
 from typing import Any
 
-from cupool.cli._doctor.checks.errors import UnavailableError
+from cupool.cli._doctor.checks.errors import InconclusiveError, UnavailableError
 
+INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
+NOT_INITIALIZED = 3
 NOT_READY = 600
 
 LEGACY_STREAM = 1
+STREAM_NON_BLOCKING = 1
+CAPTURE_ACTIVE = 1
+CAPTURE_MODE_RELAXED = 2
+USER_OBJECT_NO_SYNC = 1
+USER_OBJECT_MOVE = 1
+POINTER_DEVICE_ADDRESS = 3
 EVENT_DISABLE_TIMING = 2
 HOST_ALLOC_PORTABLE = 1
 ATTACH_GLOBAL = 1
@@ -20,11 +30,12 @@ LOCATION_DEVICE = 1
 LOCATION_HOST_NUMA = 3
 
 ATTRIBUTE_INTEGRATED = 18
+ATTRIBUTE_MANAGED_MEMORY = 83
 ATTRIBUTE_VMM = 102
 ATTRIBUTE_VMM_RDMA = 110
 ATTRIBUTE_HOST_NUMA_ID = 134
 
-_FIRST_VERSIONS = {"cuStreamGetCaptureInfo_v3": 12030, "cuCtxRecordEvent": 12050, "cuCtxWaitEvent": 12050}
+_FIRST_VERSIONS = {"cuStreamGetCaptureInfo_v3": 12030, "cuCtxRecordEvent": 12050}
 
 
 class Location(ctypes.Structure):
@@ -98,6 +109,28 @@ def ask(name: str, *arguments: Any) -> int:
     answer = c_uint64()
     call(name, byref(answer), *arguments)
     return answer.value
+
+
+def arrange(name: str, *arguments: Any) -> None:
+    """Make a call that only sets the scene. cupool never makes it, so a refusal says nothing about cupool."""
+    result = attempt(name, *arguments)
+    if result:
+        raise InconclusiveError(f"the check could not be set up, because {CallError(name, result)}")
+
+
+@contextlib.contextmanager
+def entered(context: int) -> Iterator[None]:
+    """The state in which the core calls the driver: that context is current, and the capture mode is relaxed."""
+    mode = c_int(CAPTURE_MODE_RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        call("cuCtxPushCurrent_v2", context)
+        try:
+            yield
+        finally:
+            ask("cuCtxPopCurrent_v2")
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 def is_done(query: str, handle: int) -> bool:

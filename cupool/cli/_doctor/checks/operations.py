@@ -1,4 +1,4 @@
-"""What programs do with an array, tried on arrays that span two chunks: on the device, on the host, and on both.
+"""What programs do with an array, tried on arrays in a lane of two chunks: on the device, on the host, and on both.
 
 Each operation first runs on plain memory. Only if it works there does a failure count against the chunks.
 """
@@ -114,12 +114,11 @@ def pointer_queries(rig: Rig, address: int) -> None:
         device = cupy.cuda.UnownedMemory(address + offset, PAGE, None).device_id
         expect(device == 0, f"CuPy takes the memory to be on device {device}")
         answers[offset] = memory_type
-    rig.note("the two chunks are said to be", " and ".join(answers.values()))
+    if "host" in answers.values():
+        rig.note("libraries are told that it is host memory", True)
     for offset, memory_type in answers.items():
-        if memory_type != "host":
+        if memory_type != "host" or sim.enabled():  # the CPU cannot read the simulator's addresses
             continue
-        if sim.enabled():
-            raise UnavailableError("the CPU cannot read the simulator's addresses")
         found = numpy.frombuffer(ctypes.string_at(address + offset, PAGE), numpy.uint32)
         expect_equal(found, words[offset // 4 :][: found.size], "a read by the CPU")
 
@@ -189,7 +188,7 @@ def matrix_product(rig: Rig, address: int) -> None:
     expect_equal(cupy.dot(array, cupy.asarray(tall)).get(), square @ tall, "a product read from there")
 
 
-def _on_chunks(operation: Operation, layouts: list[tuple[bool, bool]], rig: Rig) -> None:
+def _in_lanes(operation: Operation, layouts: list[tuple[bool, bool]], rig: Rig) -> None:
     rig.chunks.span(*layouts[0])  # finds out whether there are such chunks
     plain = rig.plain(SIZE)
     try:
@@ -197,19 +196,25 @@ def _on_chunks(operation: Operation, layouts: list[tuple[bool, bool]], rig: Rig)
     except (UnavailableError, sim.NotSimulatedError, MemoryError):
         raise
     except (RefutedError, driver.CallError, runtime.CUDARuntimeError) as error:
-        raise InconclusiveError(f"it fails on plain memory too: {first_line(error)}") from error
+        raise InconclusiveError(f"it fails on ordinary GPU memory too: {first_line(error)}") from error
     except Exception as error:  # such as a library that is not installed
         raise UnavailableError(f"it does not run here: {type(error).__name__}: {first_line(error)}") from error
     rig.outcome.facts.clear()
     for on_host in layouts:
-        operation(rig, rig.chunks.span(*on_host))
+        lane, homes = rig.chunks.lane(*on_host)
+        operation(rig, lane)
+        for index, home in enumerate(homes):
+            expect_stored(home, data.load(lane + index * PAGE, PAGE), "the same memory at its first address")
 
 
 # Whether each of the two chunks is on the host. The driver may go by a range's first byte, so a seam has two layouts.
 _PLACES = {
-    "device": (Feature.VMM, [(False, False)], "across two chunks"),
-    "host": (Feature.HOST, [(True, True)], "on host-located chunks"),
-    "seam": (Feature.HOST, [(False, True), (True, False)], "across the seam of device and host"),
+    "lane": (Feature.VMM, [(False, False)], "on memory that was joined from pieces"),
+    "host": (
+        Feature.HOST,
+        [(True, True), (False, True), (True, False)],
+        "on arrays that are partly or wholly on the host",
+    ),
 }
 
 
@@ -219,7 +224,8 @@ def _checks(titles: dict[Operation, str]) -> list[Check]:
             f"{operation.__name__}_{place}",
             feature,
             f"{title} work {where}",
-            functools.partial(_on_chunks, operation, layouts),
+            ("cuMemMap", "cuMemSetAccess"),
+            functools.partial(_in_lanes, operation, layouts),
         )
         for place, (feature, layouts, where) in _PLACES.items()
         for operation, title in titles.items()
@@ -228,7 +234,7 @@ def _checks(titles: dict[Operation, str]) -> list[Check]:
 
 CHECKS = _checks(
     {
-        copies: "Copies of each kind",
+        copies: "Copies",
         copies_2d: "2D copies",
         kernel: "Kernels",
         atomics: "Atomics",
@@ -236,4 +242,4 @@ CHECKS = _checks(
         textures: "Textures",
     }
 )
-LIBRARY_CHECKS = _checks({fft: "FFTs", matrix_product: "Matrix products"})
+LIBRARY_CHECKS = _checks({fft: "FFTs (cuFFT)", matrix_product: "Matrix products (cuBLAS)"})

@@ -12,9 +12,10 @@ import numpy
 from numpy.typing import NDArray
 
 from cupool._alloc.pool import MemoryPool
-from cupool.cli._doctor.checks import driver, kernels
+from cupool.cli._doctor.checks import data, driver, kernels
 from cupool.cli._doctor.checks.chunks import Chunks, require_vmm
-from cupool.cli._doctor.checks.errors import StallEndedError
+from cupool.cli._doctor.checks.data import expect_equal
+from cupool.cli._doctor.checks.errors import StallEndedError, expect
 from cupool.cli._doctor.outcome import Outcome
 
 Bytes = NDArray[numpy.uint8]
@@ -31,7 +32,7 @@ class Rig:
         # Allocating can wait for the device, so what is needed during a stall is allocated now.
         self._peeks = iter(self.pinned(_PEEKS * PEEK_BYTES).reshape(_PEEKS, PEEK_BYTES))
         self._ones = self.plain(PEEK_BYTES)
-        driver.call("cuMemsetD8_v2", self._ones, 1, PEEK_BYTES)
+        driver.arrange("cuMemsetD8_v2", self._ones, 1, PEEK_BYTES)
         driver.call("cuCtxSynchronize")
 
     def note(self, name: str, value: object) -> None:
@@ -45,6 +46,11 @@ class Rig:
 
     def plain(self, size: int) -> int:
         address = driver.ask("cuMemAlloc_v2", size)
+        self.undo.callback(driver.call, "cuMemFree_v2", address)
+        return address
+
+    def managed(self, size: int) -> int:
+        address = driver.ask("cuMemAllocManaged", size, driver.ATTACH_GLOBAL)
         self.undo.callback(driver.call, "cuMemFree_v2", address)
         return address
 
@@ -99,10 +105,29 @@ def fill(address: int, size: int, value: int, stream: Any) -> None:
     driver.call("cuMemsetD8Async", address, value, size, stream.ptr)
 
 
+def filled_block(pool: MemoryPool, size: int, value: int) -> Any:
+    block = pool.malloc(size)
+    fill(block.ptr, size, value, cupy.cuda.get_current_stream())
+    return block
+
+
+def expect_filled(block: Any, value: int, what: str) -> None:
+    expect_equal(data.load(block.ptr, block.mem.size), value * 0x01010101, what)
+
+
 def require_pending(work: Bytes) -> None:
     """A check of ordering shows nothing once the work that it holds back has run."""
     if work.any():
-        raise StallEndedError("the GPU finished the work that was to be held back")
+        raise StallEndedError("the GPU finished its work before the check could act")
+
+
+def expect_event_covers(event: int, work: Bytes, what: str) -> None:
+    """Nothing is expected of how soon a query finds the event complete, until it has been waited for."""
+    if driver.is_done("cuEventQuery", event):
+        expect(work.all(), f"the event was complete before {what}")
+    driver.call("cuEventSynchronize", event)
+    expect(work.all(), f"a wait for the event ended before {what}")
+    expect(driver.is_done("cuEventQuery", event), "the event was not complete after a wait for it")
 
 
 def eventually(condition: Callable[[], object], seconds: float = 3.0) -> bool:

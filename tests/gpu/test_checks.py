@@ -2,9 +2,9 @@
 
 import contextlib
 import ctypes
-import importlib
 import functools
 import gc
+import importlib
 import itertools
 import os
 import re

@@ -12,6 +12,7 @@ from gpu.rig import add, assert_computed, stall
 
 import cupool
 from cupool import sim
+from cupool.cli._doctor.checks import driver
 
 pytestmark = pytest.mark.gpu
 runtime = cupy.cuda.runtime
@@ -24,44 +25,78 @@ WORKLOADS = {
     "fft": lambda xp, x: xp.fft.ifft2(xp.fft.fft2(x) * 2),
     "sort": lambda xp, x: xp.sort(x.ravel()),
 }
+HOLE = 2 * M
 
 
 def fragment(pool):
-    """Leaves dirty idle memory in pieces too small for the work, so that with VMM it runs on moved chunks."""
-    blocks = [pool.malloc(8 * M) for _ in range(32)]
+    """Leaves dirty idle memory in pieces too small for the work, so that with VMM it runs in lanes."""
+    blocks = [pool.malloc(HOLE) for _ in range(32)]
     for block in blocks:
-        block.memset_async(0xFF, 8 * M)
+        block.memset_async(0xFF, HOLE)
     return blocks[::2]
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_results_equal_numpys(pool, name):
     workload = WORKLOADS[name]
-    host = numpy.random.default_rng(0).standard_normal((1100, 1100))
-    expected, fences = workload(numpy, host), fragment(pool)
+    host = numpy.random.default_rng(0).standard_normal((550, 550))
+    expected, survivors = workload(numpy, host), fragment(pool)
+    held = pool.total_bytes()
     x = cupy.asarray(host)
-    assert (x.get() == host).all() and pool.used_bytes() >= host.nbytes + len(fences) * 8 * M
+    assert (x.get() == host).all() and x.nbytes > HOLE and (pool.total_bytes() == held) == (pool.backend == "vmm")
     first = workload(cupy, x)
     pool.free_all_blocks()
     second = workload(cupy, x)
     pool._validate()
-    assert all(contents(fence) == {0xFF} for fence in fences)
+    assert all(contents(survivor) == {0xFF} for survivor in survivors)
     assert_computed(first, expected, rtol=1e-9, atol=1e-8)
     assert_computed(second, expected, rtol=1e-9, atol=1e-8)
 
 
-def test_chunks_move_under_queued_work(vmm):
-    pool, busy = cupool.MemoryPool("vmm"), stream()
+def test_a_loop_reuses_its_lanes_under_queued_work_and_stops_calling_the_driver(vmm):
+    """Each pass uses the same bytes as small blocks at home, and then as one large block in a lane."""
+    pool, busy, reads, mappings = cupool.MemoryPool("vmm"), stream(), {}, []
     with busy:
-        blocks = [allocate(pool, 8 * M, value=7) for _ in range(16)]
-        stall(busy)
-        reads, held = [Read(block) for block in blocks], pool.total_bytes()
-        del blocks[::2]
-        moved = pool.malloc(64 * M)
-        moved.memset_async(9, 64 * M, busy)
-        assert pool.total_bytes() < held + 64 * M
-        assert contents(moved) == {9}
-    assert all(read.values() == {7} for read in reads)
+        survivors = [allocate(pool, 8 * M, value=0xFF) for _ in range(16)][::2]
+        for value in range(2, 10, 2):
+            stall(busy, 0.05)
+            reads[value] = [Read(block) for block in [allocate(pool, 8 * M, value=value) for _ in range(8)]]
+            large = pool.malloc(64 * M)
+            large.memset_async(value + 1, 64 * M, busy)
+            reads[value + 1] = [Read(large)]
+            del large
+            mappings.append(pool.stats().mappings)
+        assert all(contents(survivor) == {0xFF} for survivor in survivors)
+    assert all(read.values() == {value} for value in reads for read in reads[value])
+    assert len(set(mappings)) == 1 and pool.total_bytes() == 128 * M
+
+
+def test_idle_memory_changes_stream_once_its_work_has_finished(pool):
+    """A fence need not be complete at its first query, so the pool may grow once for each that it records."""
+    if not driver.has("cuCtxRecordEvent"):
+        pytest.skip("a fence needs CUDA 12.5")
+    size, streams, reads = 160 * M, [stream() for _ in range(8)], []
+    for value, each in enumerate(streams):
+        with each:
+            block = allocate(pool, size, value=value)
+            stall(each, 0.02)
+            reads.append(Read(block))
+            del block
+        if value % 2:
+            runtime.deviceSynchronize()
+    assert [read.values() for read in reads] == [{value} for value in range(len(streams))]
+    assert pool.stats().peak_held_bytes < len(streams) * size and pool.stats().waits == 0
+
+
+def test_a_host_callback_can_free_a_block(pool):
+    with stream() as own:
+        blocks = [allocate(pool, 8 * M, value=1)]
+        stall(own)
+        read, address = Read(blocks[0]), blocks[0].ptr
+        own.launch_host_func(list.clear, blocks)
+        own.synchronize()
+        assert (pool.used_bytes(), read.values()) == (0, {1})
+        assert pool.malloc(8 * M).ptr == address
 
 
 @pytest.mark.parametrize("limit", [0, 32 * M], ids=["plenty", "short"])
@@ -162,7 +197,7 @@ def test_a_graph_keeps_its_memory_and_gives_it_back(pool, mode):
 
 
 def test_a_graph_of_kernels_replays(pool):
-    capturer, host = stream(), numpy.arange(2**22, dtype="u4")
+    capturer, host = stream(), numpy.arange(2**18 if sim.enabled() else 2**22, dtype="u4")
     with capturer:
         x = cupy.asarray(host)
         (x * 3 + x).get()  # compiling is no part of a capture
@@ -183,9 +218,8 @@ def test_a_graph_of_kernels_replays(pool):
 def test_another_device_can_read_the_memory(gpu):
     if runtime.getDeviceCount() < 2:
         pytest.skip("needs two devices")
-    pool, host = cupool.install(), numpy.arange(2**23, dtype="i4")
-    cupy.zeros(2**24)
-    pool.free_all_blocks()
+    pool, host = cupool.install(), numpy.arange(HOLE // 2, dtype="i4")
+    _survivors = fragment(pool)
     x = cupy.asarray(host)
     runtime.deviceSynchronize()
     with cupy.cuda.Device(1), warnings.catch_warnings(action="ignore"):  # CuPy warns that peer access is slow

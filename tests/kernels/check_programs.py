@@ -1,4 +1,4 @@
-"""Whole programs give NumPy's results on a nearly full device, while the pool rearranges memory under them."""
+"""Whole programs give NumPy's results on a nearly full device, in lanes, and while their memory is moved."""
 
 import functools
 import gc
@@ -69,16 +69,17 @@ def assert_untouched(blocks):
         assert (cupy.ndarray(block.mem.size, "u1", block).get() == DIRT).all()
 
 
-def test_while_chunks_move(sim, name):
-    """All idle memory starts in holes too small for the program's arrays."""
+def test_in_lanes(sim, name):
+    """All idle memory lies in holes too small for the program's arrays, and the device has no room for new chunks."""
     holes = live_peak(name) * 5 // 4 // (4 * M) + 1
     sim.configure(capacity=(holes + 1) * 8 * M)
-    pool = cupool.install("vmm", compact="never")
-    fences = [dirty(pool, 4 * M) for _ in range(2 * holes)][::2]
+    pool = cupool.install("vmm")
+    survivors = [dirty(pool, 4 * M) for _ in range(2 * holes)][::2]
     sim.reset()
     run_and_check(name)
-    assert _stats().moved >= live_peak(name) / 4
-    assert_untouched(fences)
+    assert _stats().moved >= live_peak(name) / 4  # the bytes that were mapped at a second address
+    assert pool._counters().copied_bytes == 0
+    assert_untouched(survivors)
     pool._validate()
 
 

@@ -15,8 +15,8 @@ def environment(tmp_path_factory):
     return {"CUPOOL_CACHE_DIR": tmp_path_factory.mktemp("cache"), "CXX": None, "OPENBLAS_NUM_THREADS": 1}
 
 
-def run_pytest(environment, *arguments):
-    start = "import cupool.sim, pytest; cupool.sim.enable(devices=2, kernels=True); raise SystemExit(pytest.main())"
+def run_pytest(environment, *arguments, **machine):
+    start = f"import cupool.sim, pytest, sys; cupool.sim.enable(2, kernels=True, **{machine}); sys.exit(pytest.main())"
     summary = run_python(
         start, environment, args=["-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
     ).stdout.splitlines()[-1]
@@ -29,7 +29,7 @@ def test_the_checks_here_pass(environment):
 
 def test_the_programs_for_a_gpu_give_the_right_results(environment):
     paths = [TESTS / name for name in ("gpu/test_programs.py", "plan/test_planned.py")]
-    run_pytest({**environment, "CUPOOL_TEST_GPU": "1"}, "-m", "gpu", *paths)
+    run_pytest({**environment, "CUPOOL_TEST_GPU": "1"}, "-m", "gpu", *paths, streams="busy", fresh_fences="pending")
 
 
 def test_a_kernel_is_compiled_once_for_all_processes(environment, tmp_path):

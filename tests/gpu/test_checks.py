@@ -300,6 +300,7 @@ def test_the_checks_use_the_cores_own_numbers(path, pattern, value):
         ({"peers": False}, "peer_access_shows", "cannot reach"),
         ({"host_chunks": "refused"}, "copies_host", "no host memory"),
         ({"host_chunks": "refused"}, "full_device_compacts", "no host memory"),
+        ({"capacity": "2GiB"}, "pool_compacts", "nothing to compact"),
         ({"driver_version": 12010}, "host_probe", "CUDA 12.2"),
         ({"driver_version": 12040}, "fence", "no cuCtxRecordEvent"),
         ({"driver_version": 12040}, "fence_during_capture", "no cuCtxRecordEvent"),
@@ -375,6 +376,12 @@ def test_the_timings_show_a_call_that_waits_for_a_kernel(sim, run, profile, wait
     sim.configure(costs=profile)
     waited = {cost.call: cost.waited for cost in run("time_mappings").costs}
     assert (waited["cuMemUnmap, 2 MiB"], waited["cuMemCreate, 2 MiB"]) == (waits, False)
+
+
+@pytest.mark.parametrize("capacity", ["4GiB", "6GiB"])
+def test_compaction_is_checked_on_a_small_device_too(sim, run, capacity):
+    sim.configure(capacity=capacity)
+    assert run("full_device_compacts").status == "passed"
 
 
 def test_a_device_that_another_program_uses_is_not_filled(sim, run, cupy):

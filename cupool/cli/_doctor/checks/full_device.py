@@ -91,7 +91,8 @@ def full_device_compacts(rig: Rig) -> None:
     """With no room for a copy, the data has to go by way of the host."""
     rig.chunks.span(True)  # finds out whether there are such chunks
     pool = rig.pool("vmm", compact="always")
-    survivors, size = relocation.scatter_survivors(pool), 2 * relocation.SIZE
+    survivors = relocation.scatter_survivors(pool)
+    size = pool.free_bytes() * 2 // 3 // PAGE * PAGE
     _take_all_but(rig, 0)
     with _must_fit(f"an array of {format_bytes(size)} did not fit, although compaction could have freed more"):
         large = filled_block(pool, size, 9)

@@ -9,7 +9,7 @@ from cupool._util.sizes import format_bytes
 from cupool.cli._doctor.checks import data, driver, kernels
 from cupool.cli._doctor.checks.check import Checklist
 from cupool.cli._doctor.checks.data import MIB, PAGE, expect_stored
-from cupool.cli._doctor.checks.errors import InconclusiveError, expect
+from cupool.cli._doctor.checks.errors import UnavailableError, expect
 from cupool.cli._doctor.checks.rig import Rig, capturing, fill, new_stream
 from cupool.cli._doctor.outcome import Feature
 
@@ -72,12 +72,12 @@ def remap_to_host(rig: Rig) -> None:
 
 
 def scatter_survivors(pool: MemoryPool) -> list[tuple[Any, data.Words]]:
-    """Blocks, with their contents, that keep 4 * SIZE bytes of chunks from being released and use a quarter of them."""
+    """Blocks, with their contents, that keep larger chunks from being released."""
     pool.malloc(4 * SIZE)  # leaves large chunks, which the next blocks share
     blocks = [pool.malloc(PAGE) for _ in range(4 * SIZE // PAGE)][::4]
     pool.free_all_blocks()
-    if pool.free_bytes() < 2 * SIZE:
-        raise InconclusiveError("the pool left too little to compact")
+    if not pool.free_bytes():
+        raise UnavailableError("on a GPU this small, the pool releases single pages and has nothing to compact")
     return [(block, data.scramble(block.ptr, PAGE)) for block in blocks]
 
 

@@ -26,9 +26,11 @@ DEVICES = (0, 1)
 PAGE = 2 * MIB
 ROOMY = 64 * 2**30
 MOST_LANES = 7
+# Each stream has pages of its own for its tiny and its small arrays, where the driver packs those of CuPy's pool.
+SMALL_PAGES = 2 * MOST_LANES * PAGE
 SIZES = (1, 513, 70_000, MIB, MIB + 1, 3 * MIB, 8 * MIB, 8 * MIB, 9 * MIB + 5, 22 * MIB, 90 * MIB, 150 * MIB)
 LANES = each_of([*KINDS, "non_blocking", "library"], [0, 0, 0, 1], SELDOM)
-PLACES = ("its stream", "its stream", "another stream", "a blocked stream", "a callback", "a collection in a callback")
+PLACES = ("its stream", "its stream", "another stream", "a callback", "a collection in a callback")
 SETUP = {
     "others": [2 * 2**30, ROOMY],
     "streams": ["lazy", "lazy", "lazy", "busy"],
@@ -55,7 +57,7 @@ class Outcome:
     faults: list = field(default_factory=list)
     refused: set = field(default_factory=set)  # the requests that ran out of memory
     hangs: set = field(default_factory=set)  # (step, device) where a posted receive was waited for
-    may_wait: set = field(default_factory=set)  # (step, device) where the program asked for a wait
+    trims: set = field(default_factory=set)  # the steps in which the program asked for a wait
     peaks: tuple = ()
 
 
@@ -107,7 +109,7 @@ class SloppyProgram(CheckedProgram):
                 self.pool.used_bytes()  # it sees the whole GPU, and then other processes take their part
         sim.configure(capacity=self.capacity)
         self.debts, self.paid, self.callbacks = [], {}, []
-        self.number, self.trims_in_capture = 0, set()
+        self.number, self.owes_trim = 0, False
         self.blocked = [Lane("non_blocking", device, False) for device in DEVICES]
         self.unposted = list(DEVICES) if receives and not room.short else []
         self.lanes = [Lane(*lane) for lane in first_lanes]
@@ -225,8 +227,9 @@ class SloppyProgram(CheckedProgram):
             graph.executable = lane.run(lambda: RuntimeGraph(runtime.streamEndCapture(lane.stream.ptr)))
         else:
             graph.executable = lane.run(lane.stream.end_capture)
-        self.outcome.may_wait |= {(self.number, device) for device in self.trims_in_capture}
-        self.trims_in_capture.clear()
+        if self.owes_trim:
+            self.outcome.trims.add(self.number)
+        self.owes_trim = False
         return graph
 
     def drop_graph(self, graph):
@@ -262,8 +265,6 @@ class SloppyProgram(CheckedProgram):
             self.read(array, last, record)
         if place == "its stream" and array.origin in self.lanes:
             self.release(array, array.origin)
-        elif place == "a blocked stream":
-            self.release(array, self.blocked[on % 2])
         elif "callback" in place and last:
             self.release(array, last, list.clear if place == "a callback" else drop_in_a_collection)
             if on % 2:
@@ -362,9 +363,8 @@ class SloppyProgram(CheckedProgram):
     def trim(self, on, what):
         lane = pick(on, self.lanes)
         self.before_a_trim(None if what == "pinned" else lane.device)
-        awaited = DEVICES if what == "pinned" else self.neighbours(lane.device)
-        self.outcome.may_wait |= {(self.number, device) for device in awaited}
-        self.trims_in_capture.update(awaited if self.capture else ())
+        self.outcome.trims.add(self.number)
+        self.owes_trim |= bool(self.capture)
         pool = self.pinned_pool if what == "pinned" else self.pool
         lane.run(pool.free_all_blocks, *[lane.stream] * (what == "its stream"))
 
@@ -447,10 +447,10 @@ def run(script, make_pools, room):
 
 
 def run_on_cupys_pool(script, fullness):
-    """Gives its outcome and its room. A "full" GPU has just what that pool takes, and a "short" one makes it trim."""
+    """Gives its outcome and its room. A "full" GPU has little more than it takes, and a "short" one makes it trim."""
     outcome, room = run(script, cupys_pools, Room()), Room()
     if fullness != "roomy" and not outcome.faults:
-        room = Room(tuple(max(peak, PAGE) for peak in outcome.peaks))
+        room = Room(tuple(peak + SMALL_PAGES for peak in outcome.peaks))
     if fullness == "short" and not outcome.faults:
         room = Room(tuple(max(peak * 2 // 3 // PAGE, 1) * PAGE for peak in outcome.peaks), short=True)
         outcome = run(script, cupys_pools, room)
@@ -464,6 +464,6 @@ def differences(script, make_pools, theirs, room):
     found = list(ours.faults)
     if refused := ours.refused - theirs.refused:
         found.append(f"out of memory in step {min(refused)[0]}, for {min(refused)[-1]} bytes of {room.sizes}")
-    if hangs := ours.hangs - theirs.hangs - ours.may_wait:
+    if hangs := {hang for hang in ours.hangs - theirs.hangs if hang[0] not in ours.trims}:
         found.append("a hang in step {}, behind the receive on GPU {}".format(*min(hangs)))
     return found

@@ -48,6 +48,8 @@ def clear_the_stage():
 
 def set_peer_access(enabled):
     for device in range(2):
+        cupy.cuda.Device(device).synchronize()  # which starts its context
+    for device in range(2):
         with cupy.cuda.Device(device), contextlib.suppress(runtime.CUDARuntimeError):  # it is so already
             (runtime.deviceEnablePeerAccess if enabled else runtime.deviceDisablePeerAccess)(1 - device)
 

@@ -279,7 +279,11 @@ class Machine:
             assert program.capture
         else:
             now = program.part(lane.device).stats()
-            assert pointers or how == "compact" or (now.held_bytes if how == "offload" else now.host_bytes) <= 0
+            # The pool uses the last bytes of a limit through cuMemAlloc, and that memory cannot move.
+            if how == "offload" and not pointers and sim.live_objects()["allocations"] == program.before["allocations"]:
+                assert now.held_bytes == 0
+            if how == "restore" and not pointers:
+                assert now.host_bytes == 0
 
 
 def find_fault(backend, script):

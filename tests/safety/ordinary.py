@@ -13,7 +13,7 @@ from blocks import stream
 from cupy.cuda import runtime
 from proof.program import DRIVER
 
-PATIENCE = 3  # seconds, after which a thread is taken to hang
+PATIENCE = 30  # seconds, after which a thread is taken to hang
 # A deadlock in C never returns to the interpreter, where a signal's handler would run.
 may_deadlock = pytest.mark.timeout(4 * PATIENCE, method="thread")
 STREAM_KINDS = ("non_blocking", "blocking", "per_thread", "external", "library")

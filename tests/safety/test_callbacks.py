@@ -19,6 +19,8 @@ from safety.ordinary import (
     values,
 )
 
+import cupool
+
 pytestmark = may_deadlock
 
 
@@ -98,14 +100,13 @@ def test_a_callback_may_free_pinned_memory_while_the_program_asks_for_more(sim, 
     assert sim.pinned_bytes() - before >= larger.nbytes
 
 
+@pytest.mark.parametrize("pool", ["vmm", "malloc"], indirect=True)  # CuPy's pool would call cudaFree there
 def test_a_callback_may_drop_the_last_array_of_a_pool_that_was_dropped(sim, pool):
-    own, worker, held = type(pool)(), stream(), sim.held_bytes()
+    own, worker, held = cupool.MemoryPool(pool.backend), stream(), sim.held_bytes()
     with worker:
         worker.launch_host_func(list.clear, [own.malloc(8 * M)])
-    cupys = own if type(own).__module__.startswith("cupy.") else None  # which would call cudaFree in the callback
     del own
     worker.synchronize()
-    del cupys
     pool.free_all_blocks()
     assert sim.held_bytes() == held
 

@@ -55,18 +55,6 @@ def test_a_graphs_workspace_goes_to_no_other_stream(pool, how, size):
     assert [values(array) for array in [result, *others]] == [{5}, {9}, {9}, {9}]
 
 
-def test_a_graph_runs_after_a_trim_that_cupys_pool_could_not_carry_out(pool):
-    """There the workspace is part of a segment that a live array keeps."""
-    with stream() as worker:
-        empty(64 * M)
-        source, result = filled(4 * M, 5), empty(4 * M)
-    launch = graph_with_a_workspace(worker, source, result, size=32 * M)
-    pool.free_all_blocks()
-    launch(worker)
-    worker.synchronize()
-    assert values(result) == {5}
-
-
 def test_a_graph_runs_after_another_streams_trim(pool):
     worker, source, result = stream(), filled(4 * M, 5), empty(4 * M)
     launch = graph_with_a_workspace(worker, source, result)

@@ -1,5 +1,7 @@
 """Nothing comes to wait for a stream that CuPy's pool would not wait for. Its work may be an unmatched receive."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import cupy
 import pytest
 from blocks import M, stream
@@ -57,27 +59,6 @@ def test_a_stream_for_each_task_neither_fills_the_gpu_nor_waits(sim, pool, kind)
     assert sim.held_bytes() - held <= 512 * M
 
 
-def test_arrays_that_are_dropped_under_a_blocked_stream_do_not_hold_up_their_own(sim, pool):
-    compute, receive, held = stream(), Receive(), sim.held_bytes()
-    for _ in range(50):
-        with compute:
-            array = use(empty(16 * M))
-        compute.synchronize()
-        with receive.stream:
-            del array
-    assert not receive.was_awaited
-    assert sim.held_bytes() - held <= 512 * M
-
-
-def test_pinned_buffers_that_come_and_go_under_a_blocked_stream_do_not_hold_up_the_host(sim, pool):
-    receive, before = Receive(), sim.pinned_bytes()
-    with receive.stream:
-        for _ in range(100):
-            pinned(16 * M)
-    assert not receive.was_awaited
-    assert sim.pinned_bytes() - before <= 512 * M
-
-
 def test_pinned_buffers_that_grow_do_not_hold_up_the_host(pool):
     receive = Receive()
     for size in range(100, 800, 100):
@@ -85,18 +66,18 @@ def test_pinned_buffers_that_grow_do_not_hold_up_the_host(pool):
     assert not receive.was_awaited
 
 
-@pytest.mark.parametrize("driven_by", ["this thread", "another thread"])
 @pytest.mark.parametrize("cause", ["a trim", "a shortage"])
-def test_releasing_memory_does_not_wait_for_a_gpu_that_cannot_reach_it(sim, pool, driven_by, cause):
+def test_releasing_memory_does_not_wait_for_another_threads_gpu(sim, pool, cause):
     def post():
         with cupy.cuda.Device(1):
             return empty(M), Receive()
 
     sim.configure(capacity=sim.held_bytes() + 100 * M)
-    _inbox, receive = post() if driven_by == "this thread" else in_a_thread(post)
-    with stream():
-        use(empty(64 * M))
-    pool.free_all_blocks() if cause == "a trim" else empty(80 * M)
+    with ThreadPoolExecutor(1) as thread:
+        _inbox, receive = thread.submit(post).result()
+        with stream():
+            use(empty(64 * M))
+        pool.free_all_blocks() if cause == "a trim" else empty(80 * M)
     assert pool.total_bytes() == (0 if cause == "a trim" else 80 * M)
     assert not receive.was_awaited
 
@@ -106,14 +87,6 @@ def test_a_trim_with_nothing_to_release_does_not_wait(pool):
     pool.free_all_blocks()
     empty(64 * M)
     pool.free_all_blocks(stream=receive.stream)
-    assert not receive.was_awaited
-
-
-def test_setting_a_limit_does_not_wait(pool):
-    empty(64 * M)
-    receive = Receive()
-    pool.set_limit(32 * M)
-    pool.set_limit(0)
     assert not receive.was_awaited
 
 

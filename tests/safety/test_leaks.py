@@ -115,6 +115,17 @@ def test_as_many_tiles_fit_under_a_limit(pool, size):
     assert 495 <= len(tiles) <= 500
 
 
+def test_a_small_array_does_not_pin_what_other_streams_have_freed(sim, pool):
+    sim.configure(capacity=sim.held_bytes() + 1024 * M)
+    first, second, third = stream(), stream(), stream()
+    for worker, size in [(first, 600 * M), (second, 424 * M)]:
+        with worker:
+            empty(size)
+    with third:
+        arrays = empty(2 * M), empty(900 * M)
+    assert pool.used_bytes() == sum(array.nbytes for array in arrays)
+
+
 def test_streams_take_turns_with_nearly_all_of_the_gpu(sim, pool):
     sim.configure(capacity=sim.held_bytes() + 1024 * M)
     for worker in [stream() for _ in range(4)] * 2:

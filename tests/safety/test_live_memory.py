@@ -61,7 +61,10 @@ def library(tmp_path_factory):
 def scattered(pool, count):
     """Gives arrays that each keep a quarter of an 8 MiB chunk, under a limit that the chunks fill."""
     [empty(8 * M) for _ in range(count)]
-    kept = [array for array, _ in [(filled(2 * M, index), empty(6 * M)) for index in range(count)]]
+    kept = sorted((empty(2 * M) for _ in range(4 * count)), key=lambda array: array.data.ptr)[::4]
+    for index, array in enumerate(kept):
+        array.data.memset_async(index, array.nbytes)
+    del array
     runtime.deviceSynchronize()
     pool.set_limit(count * 8 * M)
     try:
@@ -108,12 +111,12 @@ def test_a_driver_that_runs_out_of_mappings_loses_no_array(sim, pool, call):
 @pytest.mark.filterwarnings("ignore:.*overflow to host memory")
 def test_an_overflow_on_a_driver_that_miscopies_across_seams_harms_no_array(sim):
     clear_the_stage()
-    sim.configure(capacity=sim.held_bytes() + 64 * M, host_chunks="bad_seams")
+    sim.configure(capacity=sim.held_bytes() + 32 * M, host_chunks="bad_seams")
     pool, pairs = cupool.MemoryPool(overflow="64MiB", compact="always"), []
     with cupy.cuda.using_allocator(pool.malloc), contextlib.suppress(MemoryError):
         for seed in range(9):
-            host = numpy.random.default_rng(seed).integers(0, 200, 8 * M, dtype="uint8")
-            array = empty(8 * M)
+            host = numpy.random.default_rng(seed).integers(0, 200, 4 * M, dtype="uint8")
+            array = empty(4 * M)
             array.set(host)
             pairs.append((array, host))
     assert len(pairs) >= 7

@@ -6,6 +6,7 @@ import cupy
 import pytest
 from blocks import M, stream
 from cupy.cuda import runtime
+from proof.program import set_peer_access
 from safety.ordinary import STREAM_KINDS, copy, empty, filled, in_a_thread, temporary_stream, values
 from support import run_python
 
@@ -31,6 +32,7 @@ def disturb(sim, pool, then):
 @pytest.mark.parametrize("then", THEN)
 @pytest.mark.parametrize("driven_by", ["this thread", "another thread"])
 def test_a_peer_still_reads(sim, pool, driven_by, then):
+    set_peer_access(then in ("a trim", "a shortage"))  # cudaFree waits only for the peers that have it
     with stream() as loader:
         box = [filled(8 * M, 5)]
         loader.synchronize()
@@ -115,7 +117,7 @@ def test_uploads_from_a_buffer_that_is_refilled_keep_their_values(pool):
 
 @pytest.mark.own_interpreter
 def test_an_array_reaches_every_one_of_many_gpus():
-    """CuPy counts the GPUs once. A GPU can have eight peers, and here two pairs cannot be peers at all."""
+    """CuPy counts the GPUs once. Each can have only eight peers."""
     code = """
         import cupool.sim
         cupool.sim.enable(devices=10)

@@ -311,6 +311,15 @@ static cp_status place_in_new_run(cp_space *space, run_plan *plan, cp_block *blo
 
 /* Choosing */
 
+/* New chunks change the next pass's choices, which can leave it a page short again. So a pool that lacks a little below
+ * its peak takes a whole chunk. */
+static uint64_t with_margin(const miss *job, uint64_t missing) {
+    const cp_placer *placer = job->placer;
+    uint64_t chunk = cp_policy_standard_chunk(&placer->policy, &placer->space, job->live);
+    bool may_add = missing && job->live <= placer->policy.peak_live && chunk <= job->room / ROOM_PER_STEP_AHEAD;
+    return may_add ? CP_MAX(missing, chunk) : missing;
+}
+
 static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_block *block) {
     cp_space *space = &placer->space;
     miss job = begin_miss(placer, request, false);
@@ -324,7 +333,7 @@ static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_
     bool forced = growth > job.room || cp_policy_is_crowded(space, job.device_free, growth);
     bool worth_it = forced || cp_policy_can_afford(&placer->policy, space, plan.chunks.count * CP_MAP_COST);
     if (missing >= growth || !worth_it) return place_at_home(&job, zone, block);
-    CP_TRY(add_new_chunks(&job, zone, missing, &plan));
+    CP_TRY(add_new_chunks(&job, zone, with_margin(&job, missing), &plan));
     placer->policy.saved += request->size - missing;
     return place_in_new_run(space, &plan, block);
 }

@@ -37,7 +37,8 @@ def host_bytes(address, size):
 
 
 def clear_the_stage():
-    """Takes back what earlier tests have cached. A shortage would do that later, under the feet of a count of bytes."""
+    """Takes back what earlier tests have cached. Otherwise a shortage would trim their pools, or a capture record
+    events for them, and the driver's counts would change for no reason of the program's."""
     sim.drain()
     gc.collect()
     core.close_orphans()

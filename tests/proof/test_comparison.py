@@ -89,7 +89,9 @@ class CallsCudaInAFree(Wrapped):
 
     def malloc(self, size):
         pointer = self.pool.malloc(size)
-        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer.ptr, size, self.Owner(pointer), pointer.device_id), 0)
+        return cupy.cuda.MemoryPointer(
+            cupy.cuda.UnownedMemory(pointer.ptr, size, self.Owner(pointer), pointer.device_id), 0
+        )
 
 
 @pytest.mark.parametrize(

@@ -304,5 +304,9 @@ def find_fault(backend, script):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_random_programs_keep_their_data_and_fit(sim, backend, monkeypatch):
     monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
-    for script in scripts(backend, Machine, SETUP, count=30, length=50):
+    earlier = (
+        cupool.MemoryPool()
+    )  # as other tests leave behind: a capture would fence its cache, and a shortage trim it
+    earlier.malloc(4 * MIB)
+    for script in scripts(backend, Machine, SETUP, count=60, length=50):
         check(script, functools.partial(find_fault, backend))

@@ -66,7 +66,9 @@ def temporary_stream(kind):
         finally:
             runtime.streamDestroy(handle) if kind == "external" else DRIVER.cuStreamDestroy_v2(ctypes.c_void_p(handle))
     else:
-        with cupy.cuda.Stream.ptds if kind == "per_thread" else cupy.cuda.Stream(non_blocking=kind != "blocking") as made:
+        with (
+            cupy.cuda.Stream.ptds if kind == "per_thread" else cupy.cuda.Stream(non_blocking=kind != "blocking") as made
+        ):
             yield made
 
 

@@ -136,6 +136,45 @@ def test_a_capture_can_have_the_memory_of_its_warm_up_on_a_full_gpu(sim, pool, d
     assert pool.total_bytes() == 600 * M
 
 
+@pytest.mark.parametrize("driver", [12040, 13000])
+def test_a_capture_can_have_memory_that_was_dropped_under_another_stream(sim, pool, driver):
+    sim.configure(capacity=sim.held_bytes() + 1024 * M, driver_version=driver)
+    box = [empty(600 * M)]
+    with stream():
+        box.pop().data.memset_async(0, 256)
+    with stream() as worker, capturing(worker):
+        empty(600 * M)
+    assert pool.total_bytes() == 600 * M
+
+
+@pytest.mark.parametrize("pool", ["vmm", "malloc"], indirect=True)  # CuPy's has no record_stream
+def test_a_shortage_during_a_capture_waits_for_a_recorded_reader_on_another_gpu(sim, pool):
+    sim.configure(capacity=max(sim.held_bytes(0), sim.held_bytes(1)) + 32 * M)
+    with cupy.cuda.Device(1):
+        result = empty(M)
+    capturer, own = stream(), stream()
+
+    def read():
+        with cupy.cuda.Device(1), cupy.cuda.Stream.ptds as reader:
+            copy(result, box[0][:M])
+            pool.record_stream(box[0], reader)
+
+    with own, ThreadPoolExecutor(1) as thread, ThreadPoolExecutor(1) as capturing_thread:
+        box = [filled(20 * M, 5)]
+        own.synchronize()
+        thread.submit(read).result()
+        capturing_thread.submit(capturer.begin_capture).result()
+        try:
+            box.clear()
+            filled(20 * M, 9)
+            own.synchronize()
+        finally:
+            capturer.end_capture()
+    with cupy.cuda.Device(1):
+        runtime.deviceSynchronize()
+        assert values(result) == {5}
+
+
 def test_a_capture_that_failed_does_not_stop_trims(sim, pool):
     held, worker = sim.held_bytes(), stream()
     with worker, pytest.raises(runtime.CUDARuntimeError), capturing(worker):

@@ -59,6 +59,21 @@ def test_a_stream_for_each_task_neither_fills_the_gpu_nor_waits(sim, pool, kind)
     assert sim.held_bytes() - held <= 512 * M
 
 
+@pytest.mark.parametrize("kind", STREAM_KINDS)
+def test_a_task_that_needs_the_memory_of_an_unfinished_one_waits_for_that_alone(sim, pool, kind):
+    sim.configure(capacity=sim.held_bytes() + 1024 * M)
+    receive = Receive()
+
+    def task():
+        with temporary_stream(kind):
+            use(empty(600 * M))
+
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(3):
+            thread.submit(task).result()
+    assert not receive.was_awaited
+
+
 def test_pinned_buffers_that_grow_do_not_hold_up_the_host(pool):
     receive = Receive()
     for size in range(100, 800, 100):

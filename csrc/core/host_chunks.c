@@ -19,9 +19,10 @@ cp_status cp_host_chunk_create(const cp_host_chunks *host, cp_backing *backing, 
 /* The test */
 
 /* Copies in, within and out, each by the call that CuPy's explicit kinds lead to. */
-static cp_status check_copies(uint64_t first, uint64_t second, uintptr_t stream) {
+static cp_status check_copies(uint64_t first, uint64_t second, const unsigned char *kept, uintptr_t stream) {
     unsigned char written[PROBE_BYTES], read[2][PROBE_BYTES] = {0};
     for (int i = 0; i < PROBE_BYTES; i++) written[i] = (unsigned char)(1 + (first + (uint64_t)i) % 251);
+    if (kept) memcpy(written + PROBE_BYTES / 2, kept, PROBE_BYTES / 2);
     CP_TRY(CU(MemcpyHtoDAsync, first, written, PROBE_BYTES, stream));
     CP_TRY(CU(MemcpyDtoDAsync, second, first, PROBE_BYTES, stream));
     CP_TRY(CU(MemcpyDtoHAsync, read[0], first, PROBE_BYTES, stream));
@@ -31,26 +32,28 @@ static cp_status check_copies(uint64_t first, uint64_t second, uintptr_t stream)
     return cp_fail(CP_UNSUPPORTED, "copies to and from it gave wrong bytes");
 }
 
-/* The seam is where the host's page ends and the device's begins. The copies reach PROBE_BYTES past it. */
-static cp_status check_seam(uint64_t start, uint64_t seam, uintptr_t stream) {
+/* The seam is where the host's page ends and the device's begins. If that has data, the copies write the bytes that
+ * are `kept` there, so that a call that fails loses nothing. */
+static cp_status check_seam(uint64_t start, uint64_t seam, const unsigned char *kept, uintptr_t stream) {
     uint64_t across = seam - PROBE_BYTES / 2;
-    CP_TRY(check_copies(start, start + PROBE_BYTES, stream));
-    CP_TRY(check_copies(across, start, stream));
-    return check_copies(start, across, stream);
+    CP_TRY(check_copies(start, start + PROBE_BYTES, NULL, stream));
+    CP_TRY(check_copies(across, start, kept, stream));
+    return check_copies(start, across, kept, stream);
 }
 
 /* It has a stream of its own, so it waits for no other work and spoils no capture. */
-static cp_status probe(uint64_t start, uint64_t seam) {
+static cp_status probe(uint64_t start, uint64_t seam, bool has_data) {
     unsigned char saved[PROBE_BYTES];
     uintptr_t stream;
     CP_TRY(CU(StreamCreate, &stream, CU_STREAM_NO_IMPLICIT_WAITS));
     cp_status status = CU(MemcpyDtoHAsync, saved, seam, PROBE_BYTES, stream);
     if (!status) {
-        status = check_seam(start, seam, stream);
+        status = check_seam(start, seam, has_data ? saved : NULL, stream);
         if (cp_cu.MemcpyHtoDAsync(seam, saved, PROBE_BYTES, stream))
             cp_cu.MemcpyHtoDAsync(seam, saved, PROBE_BYTES, stream);
     }
-    if (cp_cu.StreamSynchronize(stream)) cp_cu.StreamSynchronize(stream);
+    /* The pages are unmapped next. A copy to pageable memory waits too. */
+    if (cp_cu.StreamSynchronize(stream)) cp_cu.MemcpyDtoHAsync(saved, seam, 1, stream);
     if (cp_cu.StreamDestroy(stream)) cp_cu.StreamDestroy(stream);
     return status;
 }
@@ -60,7 +63,7 @@ static cp_status probe_in_lane(cp_space *space, cp_chunk *on_host, cp_chunk *on_
     CP_TRY(cp_lane_open(&space->lanes, on_host->size + on_device->size, 0, &lane));
     cp_status status = cp_lane_append(&space->lanes, lane, on_host);
     if (!status) status = cp_lane_append(&space->lanes, lane, on_device);
-    if (!status) status = probe(lane->address, lane->address + on_host->size);
+    if (!status) status = probe(lane->address, lane->address + on_host->size, on_device->address != 0);
     cp_lane_clear(&space->lanes, lane);
     return status;
 }

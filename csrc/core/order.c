@@ -63,7 +63,7 @@ void cp_order_free(cp_order *order, cp_block *block) {
     block->owner->live_bytes -= block->size;
     for (const cp_use *use = block->uses; use; use = use->next)
         if (use->stream) order->devices |= cp_bit(use->stream->device);
-    if (block->is_scratch)
+    if (block->is_scratch && cp_is_living_graph(block->capture))
         put(order, block, block->capture);
     else
         dispose_of(order, block);
@@ -112,7 +112,7 @@ bool cp_order_poll(cp_order *order, cp_owner *owner, const cp_stream *caller) {
 
 cp_status cp_order_follow(cp_order *order, cp_owner *owner) {
     cp_block *block = owner->first_pending;
-    if (!cp_uses_poll(block, owner->stream)) {
+    if (!cp_uses_poll(block, owner->stream) || (order->on_host && block->uses)) {
         put(order, dequeue(owner), order->untracked);
         return CP_OK;
     }

@@ -45,7 +45,7 @@ static inline cp_block *take_latest_again(cp_pool *pool, uint64_t size, cp_owner
     if (!block || block != pool->freed || block->next || block->uses || block->untracked || block->is_lost) return NULL;
     bool same = block->size - block->padding == size && block->owner == owner && block->thread == cp_thread() &&
                 block->site == site;
-    if (!same || !atomic_compare_exchange_strong(&pool->freed, &block, NULL)) return NULL;
+    if (!same || cp_observer || !atomic_compare_exchange_strong(&pool->freed, &block, NULL)) return NULL;
     cp_policy_note_block(&pool->placer.policy, block->size, pool->placer.live);
     return block;
 }

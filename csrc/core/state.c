@@ -155,6 +155,7 @@ cp_status cp_pool_wait_for_marker(cp_pool *pool, cp_marker *marker) {
     cp_marker_share(marker);
     begin_wait(pool);
     cp_status status = cp_marker_wait(marker);
+    if (!status && !cp_marker_is_complete(marker)) status = CP_DRIVER_ERROR; /* or the caller would wait for ever */
     cp_marker_drop(marker);
     return end_wait(pool, status, 0);
 }

@@ -114,7 +114,9 @@ void cp_uses_end(cp_block *block, const cp_stream_name *streams, int count, bool
     if (!block->is_scratch && cp_uses_join_captures(block) && cp_uses_join_captures(block)) block->is_lost = true;
     for (cp_use **link = &block->uses; *link;) {
         cp_use *use = *link;
-        bool finished = use->stream && !on_host && is_ordered_with(use->stream, block->owner->stream);
+        /* Unless the driver was asked, a borrowed stream's record may be that of an earlier one with its handle. */
+        bool is_known = use->stream && (use->valid_at_free || use->stream->lasting || ask);
+        bool finished = is_known && !on_host && is_ordered_with(use->stream, block->owner->stream);
         if (use->stream && !finished) {
             use->marks = use->stream->marks;
             finished = ask && cover(use, use->valid_at_free) && !use->marker;

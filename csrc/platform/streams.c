@@ -224,7 +224,8 @@ void cp_stream_resume(cp_stream *stream) {
 /* A blocking stream's memory may be in use on the legacy stream, which an event waits for and a query does not. */
 void cp_stream_close(cp_stream *stream) {
     pthread_mutex_lock(&stream->lock);
-    pause_stream(stream, stream->blocking);
+    /* A borrowed stream's record may be that of an earlier one with this handle, whose work is still running. */
+    if (stream->lasting) pause_stream(stream, stream->blocking);
     forget(stream);
     pthread_mutex_unlock(&stream->lock);
 }

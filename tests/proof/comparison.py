@@ -59,6 +59,7 @@ class Outcome:
     hangs: set = field(default_factory=set)  # (step, device) where a posted receive was waited for
     trims: set = field(default_factory=set)  # the steps in which the program asked for a wait
     peaks: tuple = ()
+    backend: str | None = None
 
 
 @dataclass(eq=False)
@@ -108,11 +109,19 @@ class SloppyProgram(CheckedProgram):
             with cupy.cuda.Device(device):
                 self.pool.used_bytes()  # it sees the whole GPU, and then other processes take their part
         sim.configure(capacity=self.capacity)
+        self.outcome.backend = getattr(self.pool, "backend", None)
         self.debts, self.paid, self.callbacks = [], {}, []
         self.number, self.owes_trim = 0, False
         self.blocked = [Lane("non_blocking", device, False) for device in DEVICES]
         self.unposted = list(DEVICES) if receives and not room.short else []
-        self.lanes = [Lane(*lane) for lane in first_lanes]
+        self.must_announce = bool(self.unposted) and room.sizes != Room.sizes
+        for lane in first_lanes:
+            self.add_lane(*lane)
+
+    def add_lane(self, kind, device, threaded):
+        """The memory of a stream that ends unseen comes back only after a fence, which a receive holds up."""
+        self.lanes.append(Lane("external" if kind == "library" and self.must_announce else kind, device, threaded))
+        return self.lanes[-1]
 
     def lane(self, number, condition=None):
         return pick(number, list(filter(condition or self.runs, self.lanes)))
@@ -288,13 +297,12 @@ class SloppyProgram(CheckedProgram):
             if len(self.lanes) > 2:
                 self.close_lane(lane)
             if len(self.lanes) < MOST_LANES:
-                self.lanes.append(Lane(*new or (lane.kind, lane.device, bool(lane.thread))))
-                self.overtake(self.lanes[-1], size)
+                self.overtake(self.add_lane(*new or (lane.kind, lane.device, bool(lane.thread))), size)
 
     @step(0.5, kind=LANES, size=SIZES, count=range(2, 7), finish=OFTEN)
     def run_tasks_on_streams_of_their_own(self, kind, size, count, finish):
         for _ in range(count):
-            self.lanes.append(lane := Lane(*kind))
+            lane = self.add_lane(*kind)
             if not self.runs(lane):
                 return
             if self.may_allocate(lane) and (array := self.new_array(lane, size)):
@@ -464,6 +472,8 @@ def differences(script, make_pools, theirs, room):
     found = list(ours.faults)
     if refused := ours.refused - theirs.refused:
         found.append(f"out of memory in step {min(refused)[0]}, for {min(refused)[-1]} bytes of {room.sizes}")
-    if hangs := {hang for hang in ours.hangs - theirs.hangs if hang[0] not in ours.trims}:
+    # cuMemFree waits, so a pool of plain chunks that has taken more than CuPy's cannot get it back without a wait.
+    must_release = ours.backend == "malloc" and room.sizes != Room.sizes
+    if not must_release and (hangs := {hang for hang in ours.hangs - theirs.hangs if hang[0] not in ours.trims}):
         found.append("a hang in step {}, behind the receive on GPU {}".format(*min(hangs)))
     return found

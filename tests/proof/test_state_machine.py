@@ -9,8 +9,8 @@ The fit that is demanded: a request is granted if its whole pages fit beside the
 - A pool that has overflowed leaves 1/64 of the device to kernels.
 
 A capture allows no wait for the GPU. So during one, a dropped graph exists if its launch had not run by the start, and
-`vmm` cannot compact and is held to whole chunks. The pinned pool, and `vmm` on a driver without fences, can then release
-nothing, and only the room beside what they hold is demanded.
+`vmm` cannot compact and is held to whole chunks. The pinned pool can then release nothing, and only the room beside
+what it holds is demanded.
 """
 
 import ctypes
@@ -119,7 +119,6 @@ class Machine:
             options["limit"] = capacity
         self.backend, self.capacity, self.program = backend, capacity, MeasuredProgram(backend, **options)
         self.headroom = (max(taken) + ballast + capacity) // 64
-        self.releases_in_a_capture = backend in ("malloc", "managed") or (backend == "vmm" and driver >= 12050)
         for lane in first_lanes:
             self.program.add_lane(*lane)
 
@@ -133,7 +132,7 @@ class Machine:
         try:
             block = program.allocate(lane, size)
         except cupy.cuda.memory.OutOfMemoryError:
-            stuck = program.capture and not self.releases_in_a_capture
+            stuck = program.capture and program.pinned
             in_use = part.total_bytes() if stuck else program.bytes_in_use(lane.device)
             room = min(limit or self.capacity, self.capacity - (self.headroom if part.stats().host_bytes else 0))
             assert in_use + whole_pages(size) > room, f"{size} bytes were refused, with {in_use} of {room} in use"
@@ -304,9 +303,7 @@ def find_fault(backend, script):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_random_programs_keep_their_data_and_fit(sim, backend, monkeypatch):
     monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
-    earlier = (
-        cupool.MemoryPool()
-    )  # as other tests leave behind: a capture would fence its cache, and a shortage trim it
+    earlier = cupool.MemoryPool()  # as other tests leave behind, whose cache must not upset the counts
     earlier.malloc(4 * MIB)
     for script in scripts(backend, Machine, SETUP, count=60, length=50):
         check(script, functools.partial(find_fault, backend))

@@ -16,7 +16,8 @@ from proof.program import DRIVER
 PATIENCE = 30  # seconds, after which a thread is taken to hang
 # A deadlock in C never returns to the interpreter, where a signal's handler would run.
 may_deadlock = pytest.mark.timeout(4 * PATIENCE, method="thread")
-STREAM_KINDS = ("non_blocking", "blocking", "per_thread", "external", "library")
+ANNOUNCED_KINDS = ("non_blocking", "blocking", "per_thread", "external")  # whose end the pool hears of
+STREAM_KINDS = (*ANNOUNCED_KINDS, "library")
 
 
 def empty(size):
@@ -73,7 +74,7 @@ def temporary_stream(kind):
 
 
 class Receive:
-    """A stream that is blocked for ever. The simulator runs its work only if something waits for it, which would hang."""
+    """A stream that is blocked for ever. The simulator runs its work only for a wait, which on a GPU would hang."""
 
     def __init__(self):
         self.stream, self._runs = stream(), []

@@ -1,10 +1,10 @@
-"""The known programs that do better on CuPy's pool. Each test fails if its difference goes, or if CuPy's pool has it."""
+"""The known programs that do better on CuPy's pool. Each test shows what both pools do."""
 
 import cupy
 import pytest
 from blocks import M, stream
 from cupy.cuda import runtime
-from safety.ordinary import Receive, copy, empty, filled, pinned, values
+from safety.ordinary import Receive, copy, empty, filled, pinned, temporary_stream, values
 
 import cupool
 
@@ -59,6 +59,28 @@ def test_a_trim_waits_to_release_the_rest_of_a_segment_that_a_small_array_keeps(
     empty(64 * M)
     _small, receive = empty(2 * M), Receive()
     pool.free_all_blocks()
+    assert receive.was_awaited == on_cupool
+
+
+def test_the_memory_of_a_stream_that_a_library_destroys_unseen_needs_a_wait_for_the_gpu(sim, on_cupool):
+    """Or a fence, which never completes here. Nothing else can show that the stream's work has finished."""
+    sim.configure(capacity=sim.held_bytes() + 100 * M)
+    receive = Receive()
+    for _ in range(2):
+        with temporary_stream("library"):
+            empty(64 * M)
+    assert receive.was_awaited == on_cupool
+
+
+@pytest.mark.parametrize("pool", ["cupy", "malloc"], indirect=True)
+def test_a_second_generation_of_plain_chunks_must_be_released_on_a_full_gpu(sim, on_cupool):
+    sim.configure(capacity=sim.held_bytes() + 50 * M, data=False)
+    receive, reader = Receive(), stream()
+    for _ in range(2):
+        box = [empty(16 * M)]
+        with reader:
+            box.pop().data.memset_async(0, 256)
+    empty(32 * M)
     assert receive.was_awaited == on_cupool
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import pytest
 from blocks import M, stream
-from safety.ordinary import STREAM_KINDS, Receive, empty, in_a_thread, pinned, temporary_stream
+from safety.ordinary import ANNOUNCED_KINDS, Receive, empty, in_a_thread, pinned, temporary_stream
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +43,7 @@ def test_streams_that_take_turns_with_much_memory_do_not_wait(pool):
     assert not receive.was_awaited
 
 
-@pytest.mark.parametrize("kind", STREAM_KINDS)
+@pytest.mark.parametrize("kind", ANNOUNCED_KINDS)
 def test_a_stream_for_each_task_neither_fills_the_gpu_nor_waits(sim, pool, kind):
     sim.configure(capacity=sim.held_bytes() + 2048 * M)
     receive, held = Receive(), sim.held_bytes()
@@ -59,7 +59,7 @@ def test_a_stream_for_each_task_neither_fills_the_gpu_nor_waits(sim, pool, kind)
     assert sim.held_bytes() - held <= 512 * M
 
 
-@pytest.mark.parametrize("kind", STREAM_KINDS)
+@pytest.mark.parametrize("kind", ANNOUNCED_KINDS)
 def test_a_task_that_needs_the_memory_of_an_unfinished_one_waits_for_that_alone(sim, pool, kind):
     sim.configure(capacity=sim.held_bytes() + 1024 * M)
     receive = Receive()

@@ -2,12 +2,13 @@
 
 import gc
 import weakref
+from itertools import product
 
 import cupy
 import pytest
 from blocks import M, stream
 from cupy.cuda import runtime
-from safety.ordinary import STREAM_KINDS, empty, in_a_thread, pinned, temporary_stream
+from safety.ordinary import ANNOUNCED_KINDS, empty, in_a_thread, pinned, temporary_stream
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +52,7 @@ def test_results_that_are_dropped_outside_their_stream_take_no_second_copy(sim, 
     runtime.free(runtime.malloc(3000 * M))
 
 
-@pytest.mark.parametrize("driver", [12040, 13000])
-@pytest.mark.parametrize("kind", STREAM_KINDS)
+@pytest.mark.parametrize(("kind", "driver"), [*product(ANNOUNCED_KINDS, [12040, 13000]), ("library", 13000)])
 def test_tasks_whose_results_outlive_their_streams_hold_little(sim, pool, kind, driver):
     sim.configure(driver_version=driver)
     held, before = sim.held_bytes(), sim.pinned_bytes()

@@ -4,7 +4,7 @@ import pytest
 from layers import CSRC, dependencies, find_cycle
 
 # Each entry names the folders of csrc that are checked together.
-LAYERED = [("sim",)]
+LAYERED = [("sim",), ("platform", "core", "relocate", "validate")]
 
 
 @pytest.mark.parametrize("folders", LAYERED, ids="+".join)

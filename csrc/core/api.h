@@ -43,7 +43,7 @@ typedef struct cp_registry cp_registry;
 
 cp_status cp_registry_pool(cp_registry *registry, int device, cp_pool **pool);
 cp_pool *cp_registry_find(cp_registry *registry, int device);
-/* Gives its pools, present and future, all the options but the backend. */
+/* Gives its pools the options. Those that exist keep their backend. */
 void cp_registry_configure(cp_registry *registry, const cp_options *options);
 
 cp_status cp_pool_counters(cp_pool *pool, cp_counters *counters);

@@ -27,7 +27,7 @@ static bool unlist(cp_registry *registry) {
 cp_registry *cp_registry_new(const cp_options *options) {
     cp_registry *registry = cp_new(sizeof *registry);
     if (!registry) return NULL;
-    registry->backend = options->backend;
+    registry->on_host = cp_is_host(options->backend);
     registry->options = *options;
     pthread_rwlock_init(&registry->lock, NULL);
     registry->next_listed = registries;
@@ -37,9 +37,7 @@ cp_registry *cp_registry_new(const cp_options *options) {
 
 void cp_registry_configure(cp_registry *registry, const cp_options *options) {
     pthread_rwlock_wrlock(&registry->lock);
-    cp_options changed = *options;
-    changed.backend = registry->backend;
-    registry->options = changed;
+    registry->options = *options;
     for (int device = 0; device < CP_MAX_DEVICES; device++)
         if (registry->pools[device]) cp_pool_configure(registry->pools[device], options);
     pthread_rwlock_unlock(&registry->lock);
@@ -51,8 +49,8 @@ cp_status cp_registry_pool(cp_registry *registry, int device, cp_pool **pool) {
     *pool = cp_registry_peek(registry, device);
     if (*pool) return CP_OK;
     /* This refuses a bad id, and a forked child before it touches a lock. */
-    if (!cp_is_host(registry->backend)) CP_TRY(cp_device_describe(device, &(cp_device_info){0}));
-    if (cp_is_host(registry->backend) && device) return cp_fail(CP_BAD_DEVICE, "host memory has only id 0");
+    if (!registry->on_host) CP_TRY(cp_device_describe(device, &(cp_device_info){0}));
+    if (registry->on_host && device) return cp_fail(CP_BAD_DEVICE, "host memory has only id 0");
 
     /* If another thread is making a pool, the read lock waits for it without holding up the other waiters. */
     pthread_rwlock_rdlock(&registry->lock);

@@ -4,7 +4,7 @@
 
 struct cp_registry {
     _Atomic(cp_pool *) pools[CP_MAX_DEVICES]; /* written once each, under the write lock */
-    cp_backend backend;
+    bool on_host;
     cp_options options; /* under the lock */
     pthread_rwlock_t lock;
     cp_registry *next_listed;

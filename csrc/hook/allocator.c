@@ -40,7 +40,7 @@ PyObject *cp_close_orphans(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unus
         next = registry->next;
         close_registry(registry);
     }
-    Py_RETURN_NONE;
+    return PyBool_FromLong(orphans != NULL);
 }
 
 static void dealloc(PyObject *self) {

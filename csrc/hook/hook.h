@@ -68,7 +68,7 @@ bool cp_find_out_if_lasting(cp_stream_name *name, PyObject *object);
 bool cp_is_programs_thread(void);
 
 Block *cp_block_new(Allocator *allocator, int device);
-/* Closes the dropped pools that a graph or a capture kept open. */
+/* Closes the dropped pools that a graph or a capture kept open, and tells whether any is left. */
 PyObject *cp_close_orphans(PyObject *module, PyObject *unused);
 
 /* Put these around Python code whose exceptions go nowhere. A Ctrl-C that is waiting is raised after the second. */

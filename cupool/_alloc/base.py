@@ -1,6 +1,7 @@
-"""What device pools and host pools share: counters, limits, trimming and the way out of a failed allocation."""
+"""What device pools and host pools share."""
 
 import gc
+import sys
 import threading
 import time
 import warnings
@@ -8,6 +9,7 @@ import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from cupool._alloc.arguments import pointer_of, stream_handle
 from cupool._alloc.options import Options, Size
 from cupool._cupy import binding, classes, watch
 from cupool._cupy.interrupts import WeakRegistry
@@ -177,11 +179,13 @@ class Allocator(_CoreAllocator, Pool):
         return getattr(binding.module().cuda, name)(allocator)
 
     def __init__(self, options: Options) -> None:
-        native = _native_options(options)
+        native = native_options(options)
         self._registry = ffi.cast("cp_registry *", self._open(int(ffi.cast("uintptr_t", native))))
         self._options = options
         self._limits: dict[int, int] = {}  # by device, as the user gave them. The core's may be lower.
         _allocators.add(self)
+        if "cupy.cuda.stream" in sys.modules:
+            watch.start(binding.module())
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -202,6 +206,12 @@ class Allocator(_CoreAllocator, Pool):
         """The pools that exist, by device."""
         found = ((device, lib.cp_registry_find(self._registry, device)) for device in range(64))
         return {device: pool for device, pool in found if pool}
+
+    def _backends(self) -> set[str]:
+        """Those of the pools that exist."""
+        counters = ffi.new("cp_counters *")
+        pools = self._handles().values()
+        return {_BACKENDS[counters.backend] for pool in pools if lib.cp_pool_counters(pool, counters) == lib.CP_OK}
 
     def _locate(self, array_or_pointer: Any) -> tuple[object, int, int]:
         """The core's block if it is at hand, the address, and the id of its pool."""
@@ -253,7 +263,7 @@ def _keep_repairing(reference: "weakref.ref[Allocator]", device: int) -> None:
         time.sleep(_REPAIR_SECONDS)
 
 
-def _native_options(options: Options) -> Any:
+def native_options(options: Options) -> Any:
     fields = {name: getattr(options, name) for name in ("limit", "limit_fraction", "slack", "move_budget", "overflow")}
     fields["backend"] = _BACKENDS.index(options.backend)
     fields["cache_limit"] = 2**64 - 1 if options.cache_limit is None else options.cache_limit
@@ -267,30 +277,3 @@ _allocators: WeakRegistry[Allocator] = WeakRegistry()
 def allocators() -> list[Allocator]:
     """Every pool object that is alive."""
     return _allocators.alive()
-
-
-def checked_size(size: Any) -> int:
-    """Accept what CuPy's `size_t` arguments accept: any real number, whose fraction is dropped."""
-    if not hasattr(size, "__index__") and not hasattr(size, "__int__"):
-        raise TypeError(f"a size must be a number of bytes, not {size!r}")
-    count = int(size)
-    if not 0 <= count < 2**64:
-        raise OverflowError(f"a size must be from 0 to 2**64 - 1 bytes, not {count}")
-    return count
-
-
-def pointer_of(array_or_pointer: Any) -> Any:
-    """A CuPy array's MemoryPointer; anything else as it is. NumPy's `data` is a buffer, which some types refuse."""
-    if hasattr(type(array_or_pointer), "__array_interface__"):
-        return array_or_pointer
-    return getattr(array_or_pointer, "data", array_or_pointer)
-
-
-def stream_handle(stream: Any) -> int:
-    if hasattr(stream, "ptr") and hasattr(stream, "wait_event"):  # an event's or a pointer's would crash the driver
-        stream = stream.ptr
-    elif hasattr(stream, "__cuda_stream__"):
-        stream = stream.__cuda_stream__()[1]
-    if isinstance(stream, bool) or not isinstance(stream, int) or not 0 <= stream < 2**64:
-        raise TypeError(f"a stream must be a CuPy stream, have __cuda_stream__, or be a handle, not {stream!r}")
-    return stream

@@ -11,6 +11,7 @@ from cupool._alloc.base import Allocator
 from cupool._alloc.host import PinnedMemoryPool
 from cupool._alloc.pool import MemoryPool
 from cupool._cupy import binding, watch
+from cupool._cupy.patches import Patches
 from cupool._native import active_devices, ffi, lib
 from cupool._util.frames import calling_line
 
@@ -27,6 +28,7 @@ class CupySettings:
         self._original_pool: Any = None
         self._original_pinned_pool: Any = None
         self._original_allocator: Any = None
+        self._patches = Patches()
         self.replaced_pools: list[Any] = []  # those of CuPy's own class, in which older arrays live
 
     def check(self) -> None:
@@ -58,7 +60,7 @@ class CupySettings:
     def attach(self, pool: MemoryPool) -> None:
         cupy = self._cupy
         watch.start(cupy)
-        ipc.explain_refusals(cupy)
+        ipc.explain_refusals(cupy, self._patches)
         self.replaced_pools += [each for each in self._cupys_pools() if each not in self.replaced_pools]
         if not self._has_our_allocator():
             self._original_allocator = cupy.cuda.get_allocator()
@@ -86,6 +88,7 @@ class CupySettings:
         cupy = self._cupy
         self._malloc = None
         own_pools.detach(cupy)
+        self._patches.undo()
         if self._has_our_allocator():
             cupy.cuda.set_allocator(self._original_allocator)
         if not self.has_chosen_pinned_allocator():

@@ -7,7 +7,7 @@ from typing import Any
 from cupool._alloc import mpi
 from cupool._alloc.options import Options
 from cupool._alloc.pinned_use import pinned_counters
-from cupool._cupy import binding
+from cupool._cupy import binding, watch
 from cupool._diagnosis import launch, oom, snapshot
 from cupool._diagnosis.refusal import OtherGpu, Refusal
 from cupool._diagnosis.subject import Subject
@@ -56,7 +56,7 @@ def _refusal(pool: Subject, size: int, note: str, restoring: bool) -> Refusal:
 def _is_capturing() -> bool:
     stream = binding.module().cuda.get_current_stream()
     # Another owner's handle may be dead, and the driver does not check.
-    return binding.stream_lasts(stream) and stream.ptr > 1 and bool(stream.is_capturing())
+    return watch.stream_lasts(stream) and stream.ptr > 1 and bool(stream.is_capturing())
 
 
 def _other_gpus(pool: Subject) -> Iterator[OtherGpu]:

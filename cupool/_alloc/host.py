@@ -8,7 +8,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from cupool._alloc.base import Allocator, checked_size
+from cupool._alloc.arguments import checked_size
+from cupool._alloc.base import Allocator
 from cupool._alloc.options import Size, host_options
 from cupool._cupy import binding, watch
 from cupool._native import lib

@@ -3,16 +3,17 @@
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from cupool._alloc import capi, mpi
+from cupool._alloc.base import allocators
 from cupool._alloc.cupy_settings import CupySettings, is_lost, trim
+from cupool._alloc.options import Options
 from cupool._alloc.pool import MemoryPool
 from cupool._alloc.predecessors import Predecessors
-from cupool._cupy import binding, fft_plans
+from cupool._cupy import binding, fft_plans, watch
 from cupool._cupy.interrupts import WeakRegistry
-from cupool._native import active_devices, check, lib
-from cupool._util.sizes import format_bytes
+from cupool._native import active_devices, check, core, lib
 
 
 class Adapter(Protocol):
@@ -36,27 +37,31 @@ class Installation:
         self._every_pool: WeakRegistry[MemoryPool] = WeakRegistry()  # that has been installed
         self._cupy: CupySettings | None = None
         self._adapters: dict[str, Adapter] = {}
+        self._arguments: dict[str, Any] = {}  # the options that the calls of install have given
 
-    def install(
-        self, pool: MemoryPool, *, with_cupy: bool, adapters: Mapping[str, Adapter], limit_given: bool
-    ) -> MemoryPool:
-        """Install `pool`, or keep the present one if it has the same options. Returns the one that is installed."""
+    def install(self, given: Mapping[str, Any], *, with_cupy: bool, adapters: Mapping[str, Adapter]) -> MemoryPool:
+        """Install a pool with the options that are `given`, and otherwise those of the earlier calls."""
         module = binding.module() if with_cupy else None
         with self._lock:
             cupy = self._cupy or (CupySettings(module) if module else None)
+            arguments = {**self._arguments, **given}
+            if given.get("backend") in ("malloc", "managed") and "overflow" not in given:
+                arguments.pop("overflow", None)
+            fresh = MemoryPool(**arguments)
             previous = self._latest
-            if previous is not None and previous._options == pool._options and not is_lost(previous):
-                pool = previous
+            pool = previous if previous is not None and _can_become(previous, fresh._options) else fresh
 
             # Nothing changes until every check has passed, and a warning may be made an error too.
-            surprises = [*self._replaced_allocators(cupy, adapters), *self._dropped_options(pool, limit_given)]
-            limits = cupy.limits() if cupy and not limit_given else {}
-            for surprise in surprises:
+            for surprise in list(self._replaced_allocators(cupy, adapters)):
                 warnings.warn(f"cupool.install() {surprise}", RuntimeWarning, stacklevel=3)
+            new_limit = arguments.get("limit") != self._arguments.get("limit")
+            limits = {} if new_limit else self._limits_in_force(cupy)
 
+            if pool is previous:
+                pool._configure(fresh._options)
             if cupy:
                 cupy.attach(pool)
-            self._cupy = cupy
+            self._cupy, self._arguments = cupy, arguments
             capi.allocate_from(pool, installed=True)
             self.pool = self._latest = pool
             for name, adapter in adapters.items():
@@ -79,13 +84,15 @@ class Installation:
             for adapter in self._adapters.values():
                 adapter._detach()
             pool = self.pool
-            self.pool, self._cupy, self._adapters = None, None, {}
+            self.pool, self._cupy, self._adapters, self._arguments = None, None, {}, {}
             if not self._keep_latest:
                 self._latest = None
             capi.allocate_from(self._latest, installed=False)
             if pool is not None:
                 trim(pool)
                 pool._succeed(Predecessors(pool._predecessors.ours))  # CuPy's pool is its own again
+            del pool
+            watch.stop_unless(lambda: bool(allocators()) or core.close_orphans())
 
     def shared_pool(self) -> MemoryPool:
         """The pool of the adapters. Numba can choose cupool by itself, so one is installed now if there is none."""
@@ -94,7 +101,7 @@ class Installation:
             if self._latest is not None:
                 return self._latest
             check(lib.cp_driver_find())
-            pool = self.install(MemoryPool(), with_cupy=False, adapters={}, limit_given=False)
+            pool = self.install({}, with_cupy=False, adapters={})
             mpi.warn_once()
             return pool
 
@@ -114,22 +121,12 @@ class Installation:
         if cupy.has_chosen_pinned_allocator():
             yield "replaces the function that had been chosen as CuPy's allocator of pinned memory"
 
-    def _dropped_options(self, pool: MemoryPool, limit_given: bool) -> Iterator[str]:
-        previous = self.pool
-        if previous is None or previous is pool:
-            return
-        old, new = previous._options, pool._options
-        if old.backend != "auto" and new.backend == "auto":
-            yield f"drops the earlier backend={old.backend!r}. Give it again to keep it"
-        if limit_given or new.limit or new.limit_fraction:
-            return
-        limit = max(previous._limits.values(), default=old.limit)
-        if limit or (old.limit_fraction and not previous._limits):
-            amount = format_bytes(limit) if limit else f"{old.limit_fraction:.0%}"
-            yield f"drops the earlier limit of {amount}. Give limit= again to keep it, or limit=0 to lift it"
+    def _limits_in_force(self, cupy: CupySettings | None) -> dict[int, int]:
+        """By device: those of the installed pool, and those of CuPy's own."""
+        return (self.pool._limits if self.pool else {}) | (cupy.limits() if cupy else {})
 
     def _hand_down(self, pool: MemoryPool, limits: Mapping[int, int]) -> None:
-        """Give `pool` CuPy's limits, and tell it which pools it stands in for, since a limit counts them too."""
+        """Give `pool` the limits, and tell it which pools it stands in for, since a limit counts them too."""
         predecessors = Predecessors(cupys=list(self._cupy.replaced_pools) if self._cupy else [])
         for earlier in self._every_pool.alive():
             if earlier is not pool:
@@ -138,8 +135,14 @@ class Installation:
         pool._succeed(predecessors)
         if any(map(predecessors.held_bytes, active_devices())):
             capi.ask_python_when_short()
-        for device, limit in limits.items():
-            pool.device(device).set_limit(limit)
+        for device in {*limits, *pool._handles()}:
+            pool.device(device).set_limit(limits.get(device, pool.device(device).get_limit()))
+
+
+def _can_become(pool: MemoryPool, options: Options) -> bool:
+    """A pool can take on any options, but the memory that it has must stay what it is."""
+    same_backend = options.backend == pool._options.backend or pool._backends() <= {options.backend}
+    return same_backend and options.debug == pool._options.debug and not is_lost(pool)
 
 
 installation = Installation()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Iterator
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 from cupool._alloc.lookup import find_block
 from cupool._alloc.pool import MemoryPool
 from cupool._cupy import binding
+from cupool._cupy.patches import Patches
 
 
 class _UncachedPool(MemoryPool):
@@ -47,8 +47,7 @@ def ipc_memory() -> Iterator[MemoryPool]:
         yield pool
 
 
-@functools.cache
-def explain_refusals(cupy: ModuleType) -> None:
+def explain_refusals(cupy: ModuleType, patches: Patches) -> None:
     """The driver refuses a handle for vmm memory with "invalid argument". Make CuPy's error name the remedy."""
     get_handle = cupy.cuda.runtime.ipcGetMemHandle
 
@@ -65,5 +64,4 @@ def explain_refusals(cupy: ModuleType) -> None:
                 )
             raise
 
-    for module in (cupy.cuda.runtime, sys.modules["cupy_backends.cuda.api.runtime"]):
-        vars(module)["ipcGetMemHandle"] = ipcGetMemHandle
+    patches.set_in_runtime(ipcGetMemHandle)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from cupool._alloc.base import Allocator, allocators
 from cupool._alloc.options import Options
-from cupool._native import ffi, lib
 from cupool._util.frames import calling_line
 
 _MODULES = {"mpi4py": "mpi4py", "ucp": "UCX", "ucxx": "UCX", "kvikio": "KvikIO"}
@@ -71,10 +70,4 @@ def _warn_if_met() -> None:
 
 
 def _may_choose_vmm(allocator: Allocator) -> bool:
-    if allocator._options.backend != "auto":
-        return False
-    pools = allocator._handles().values()
-    if not pools:
-        return True
-    counters = ffi.new("cp_counters *")
-    return any(lib.cp_pool_counters(pool, counters) == lib.CP_OK and counters.backend == lib.CP_VMM for pool in pools)
+    return allocator._options.backend == "auto" and ("vmm" in allocator._backends() or not allocator._handles())

@@ -27,10 +27,10 @@ class Options:
 
 
 def device_options(
-    backend: object,
-    limit: Size | None,
-    cache_limit: Size | None,
-    slack: float,
+    backend: object = "auto",
+    limit: Size | None = None,
+    cache_limit: Size | None = None,
+    slack: float = DEFAULT_SLACK,
     *,
     move_budget: float = DEFAULT_MOVE_BUDGET,
     compact: str | None = None,

@@ -1,9 +1,11 @@
-"""Who else can give memory back when an allocation runs short."""
+"""Who else can give memory back when an allocation runs short. The core asks; see csrc/relocate/recover.c."""
 
 from typing import Protocol
 
-from cupool._cupy import fft_plans
+from cupool._alloc.base import Allocator, allocators
+from cupool._cupy import binding, fft_plans
 from cupool._cupy.interrupts import WeakRegistry
+from cupool._native import ffi, lib
 
 
 class Reserve(Protocol):
@@ -19,6 +21,17 @@ reserves: WeakRegistry[Reserve] = WeakRegistry()
 def release_reserves(device: int) -> None:
     for reserve in reserves.alive():
         reserve.give_way(device)
+
+
+def trim_other_pools(asking: Allocator, device: int) -> None:
+    """Return the idle memory of this process's other pools on the device, CuPy's own included."""
+    for other in allocators():
+        if other is not asking and other._options.backend not in ("pinned", "pageable") and device in other._handles():
+            lib.cp_pool_trim(other._handles()[device], ffi.NULL)
+    if binding.loaded() and device == binding.current_device():
+        default = binding.module().get_default_memory_pool()
+        if binding.is_cupys_pool(default):
+            binding.trim(default, device)
 
 
 def release_fft_plans(device: int, lacking: int) -> bool:

@@ -86,11 +86,6 @@ def trim(pool: Any, device: int) -> None:
             pool.free_all_blocks()
 
 
-def stream_lasts(stream: object) -> bool:
-    """Whether the object owns its stream, so that the handle is valid for as long as the object lives."""
-    return isinstance(stream, module().cuda.Stream) and getattr(stream, "_foreign_stream_ref", None) is None
-
-
 def _bind_streams(null_stream: object, null_handle: int) -> None:
     core.bind_streams(_current_stream, watch.stream_lasts, _is_python_thread, null_stream, null_handle)
 

@@ -22,6 +22,7 @@ from typing import Any
 
 from cupool._cupy import binding, watch
 from cupool._cupy.interrupts import WeakRegistry
+from cupool._cupy.patches import Patches
 from cupool._native import lib
 from cupool._util.imports import when_imported
 
@@ -125,7 +126,7 @@ class _WatchedCache:
 _order = itertools.count()
 _thread = threading.local()  # `call`, the running transform; and `caches`, by device
 _caches: WeakRegistry[_WatchedCache] = WeakRegistry()
-_patches: dict[tuple[str, str], tuple[Any, Any]] = {}  # by module and name: CuPy's function, and the one in its place
+_patches = Patches()
 _watching = False
 
 
@@ -141,10 +142,7 @@ def stop() -> None:
     """Give CuPy its functions back. The plans that are cached now stay for good, since their uses go unseen."""
     global _watching, _thread, _caches
     _watching = False
-    for (module, name), (original, replacement) in list(_patches.items()):
-        if getattr(sys.modules[module], name) is replacement:  # or else another library has wrapped it since
-            setattr(sys.modules[module], name, original)
-            del _patches[module, name]
+    _patches.undo()
     _thread, _caches = threading.local(), WeakRegistry()
 
 
@@ -202,10 +200,8 @@ def _patch() -> None:
 
 def _replace(module: str, name: str, wrap: Callable[[Any], Any]) -> None:
     original = getattr(sys.modules.get(module), name, None)
-    if original is not None and (module, name) not in _patches:
-        replacement = functools.wraps(original)(wrap(original))
-        _patches[module, name] = original, replacement
-        setattr(sys.modules[module], name, replacement)
+    if original is not None:
+        _patches.set(sys.modules[module], name, functools.wraps(original)(wrap(original)))
 
 
 def _watching_cache(get_plan_cache: Callable[[], Any]) -> Callable[[], Any]:

@@ -16,6 +16,7 @@ from typing import Any
 
 from cupool._cupy import scratch
 from cupool._cupy.interrupts import finalizer
+from cupool._cupy.patches import Patches
 from cupool._native import check, core, lib
 
 
@@ -29,15 +30,28 @@ _entered: set[tuple[int, str]] = set()
 _captures: dict[int, object] = {}  # those begun through CuPy, by the core's key for the stream
 _thread = threading.local()
 _started = False
+_starting = threading.RLock()
+_patches = Patches()
 
 
 def start(cupy: ModuleType) -> None:
     """Calls nothing in CUDA, and does nothing the second time."""
     global _started
-    if not _started:
-        _started = True
-        _watch_hooks(cupy.cuda.MemoryHook)
-        _watch_streams(cupy.cuda)
+    with _starting:
+        if not _started:
+            _watch_hooks(cupy.cuda.MemoryHook)
+            _watch_streams(cupy.cuda)
+            _started = True
+
+
+def stop_unless(any_pool_exists: Callable[[], bool]) -> None:
+    """Give CuPy its functions back. A pool relies on them for as long as it exists, and so does an open capture."""
+    global _started
+    with _starting:
+        if not any_pool_exists() and not lib.cp_capture_is_open():
+            _started = False
+            _patches.undo()
+            _entered.clear()
 
 
 def hooks() -> list[Any]:
@@ -80,7 +94,8 @@ def _watch_hooks(base: Any) -> None:
         core.count_hooks(len(_entered))
         return leave(hook, *details)
 
-    base.__enter__, base.__exit__ = counted_enter, counted_exit
+    _patches.set(base, "__enter__", counted_enter)
+    _patches.set(base, "__exit__", counted_exit)
     _entered.update((threading.get_ident(), name) for name in sys.modules["cupy.cuda.memory_hook"].get_memory_hooks())
     core.count_hooks(len(_entered))
 
@@ -169,7 +184,8 @@ def _watch_streams(cuda: ModuleType) -> None:
         _announce_end(int(stream))
         return destroy(stream)
 
-    base.begin_capture, base.end_capture = begin_capture, end_capture
-    cuda.Stream.__del__ = core.Finalizer(_before_finalizer, cuda.Stream.__del__)
-    for module in (runtime, sys.modules["cupy_backends.cuda.api.runtime"]):
-        vars(module).update({each.__name__: each for each in (streamBeginCapture, streamEndCapture, streamDestroy)})
+    _patches.set(base, "begin_capture", begin_capture)
+    _patches.set(base, "end_capture", end_capture)
+    _patches.set(cuda.Stream, "__del__", core.Finalizer(_before_finalizer, cuda.Stream.__del__))
+    for replacement in (streamBeginCapture, streamEndCapture, streamDestroy):
+        _patches.set_in_runtime(replacement)

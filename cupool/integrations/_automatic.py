@@ -21,13 +21,13 @@ class AutomaticInstall:
         self.options = dict(defaults)
         """Those of the pool, as `install` was last given them."""
         self.pool: MemoryPool | None = None
-        self._defaults, self._before_install = defaults, before_install
+        self._before_install = before_install
         self._install = cupool.install
 
         @functools.wraps(self._install)
         def install(*values: Any, **named: Any) -> MemoryPool:
             given = inspect.signature(self._install).bind(*values, **named).arguments
-            return self._install_with({**self._defaults, **given})
+            return self._install_with({**self.options, **given})
 
         cupool.install = install
         own_pools.serve(lambda: MemoryPool(**self.options))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from cupool._alloc.installation import Adapter, installation
-from cupool._alloc.options import BACKENDS, DEFAULT_MOVE_BUDGET, DEFAULT_SLACK, Size
+from cupool._alloc.options import BACKENDS, Size, device_options
 from cupool._alloc.pool import MemoryPool
 from cupool._native import check, lib
 from cupool._util.errors import CupoolError
@@ -16,6 +16,7 @@ _ADAPTERS = {
     "rmm": "cupool.integrations._rmm",
 }
 LIBRARIES = ("cupy", *_ADAPTERS)
+_KEEP: Any = ...  # the option stays as it is, or at its default
 
 
 class LibraryMissingError(CupoolError, ImportError):
@@ -23,32 +24,44 @@ class LibraryMissingError(CupoolError, ImportError):
 
 
 def install(
-    backend: Any = "auto",
-    limit: Size | None = None,
-    cache_limit: Size | None = None,
-    slack: float = DEFAULT_SLACK,
+    backend: Any = _KEEP,
+    limit: Size | None = _KEEP,
+    cache_limit: Size | None = _KEEP,
+    slack: float = _KEEP,
     *,
     libraries: Iterable[str] = ("cupy",),
-    move_budget: float = DEFAULT_MOVE_BUDGET,
-    compact: str | None = None,
-    overflow: Size | None = None,
+    move_budget: float = _KEEP,
+    compact: str | None = _KEEP,
+    overflow: Size | None = _KEEP,
 ) -> MemoryPool:
     """Make `libraries` and the C interface share one pool. The other options are those of `MemoryPool`.
 
     `libraries` names some of "cupy", "torch", "numba" and "rmm". CuPy takes its pinned memory from cupool too.
-    PyTorch and Numba must not have used the GPU yet. Libraries from earlier calls follow, and arrays that exist stay
-    valid. Calling it again with the same options returns the same pool.
+    PyTorch and Numba must not have used the GPU yet. Arrays that exist stay valid.
+
+    A later call changes the options that it gives, and keeps the other options and the earlier libraries. It returns
+    the same pool, unless the backend changes.
 
     Without `limit`, the limits set on CuPy's pool carry over. A limit also counts the arrays that exist already.
-    It warns if it replaces an allocator that someone chose, or drops an earlier call's limit or backend.
+    It warns if it replaces an allocator that someone chose.
     """
     names = library_names(libraries)
     if MemoryPool._is_custom(backend):
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
-    pool = MemoryPool(backend, limit, cache_limit, slack, move_budget=move_budget, compact=compact, overflow=overflow)
+    options = {
+        "backend": backend,
+        "limit": _KEEP if limit is None else limit,
+        "cache_limit": cache_limit,
+        "slack": slack,
+        "move_budget": move_budget,
+        "compact": compact,
+        "overflow": overflow,
+    }
+    given = {name: value for name, value in options.items() if value is not _KEEP}
+    device_options(**given)  # a bad option is reported even where there is no driver
     check(lib.cp_driver_find())
     adapters = {name: _adapter(name) for name in names if name in _ADAPTERS}
-    return installation.install(pool, with_cupy="cupy" in names, adapters=adapters, limit_given=limit is not None)
+    return installation.install(given, with_cupy="cupy" in names, adapters=adapters)
 
 
 def uninstall() -> None:

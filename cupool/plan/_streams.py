@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from cupool._alloc.base import stream_handle
+from cupool._alloc.arguments import stream_handle
 from cupool._native import active_devices
 from cupool.plan._errors import StateError
 

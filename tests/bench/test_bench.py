@@ -67,7 +67,7 @@ def test_cupys_figures_are_those_worked_out_by_hand(write):
     assert (row["peak_bytes"], row["mappings"], row["waits"], row["last_pass_mappings"]) == (300 * MiB, 2, 0, 0)
     assert row["peak"] == 300 / 202
     assert 300 * MiB <= row["fit_bytes"] <= 300 * MiB * 1.0025
-    assert row["driver_seconds"] == row["estimated_mapping_seconds"] == pytest.approx(286e-6)
+    assert row["driver_seconds"] == pytest.approx(286e-6)
     ours = trace["pools"]["cupool"]
     assert 202 * MiB <= ours["fit_bytes"] <= ours["peak_bytes"] < 230 * MiB
     assert ours["cold_vs_cupy"] == ours["cold_seconds"] / row["cold_seconds"]
@@ -328,7 +328,7 @@ class TestTheGpuPath:
             for key in ("peak_bytes", "mappings", "last_pass_mappings", "all_passes_peak_bytes"):
                 assert row[key] == counted[name][key]
             assert row["fit"] == pytest.approx(counted[name]["fit"], rel=0.01)
-            assert row["estimated_mapping_seconds"] is None
+            assert row["driver_seconds"] is None
 
     def test_a_rival_that_cannot_start_costs_only_its_row(self, on_gpu):
         result = on_gpu(RELAY, 2**30)

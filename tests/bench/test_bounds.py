@@ -4,6 +4,7 @@ import pytest
 from blocks import G, M
 
 from bench.search import command, judge, phases
+import cupool
 from cupool.cli._bench import _compare, _contenders, _machine, _run
 from cupool.cli._bench._programs import PROGRAMS
 
@@ -25,19 +26,24 @@ def test_the_quick_search_finds_nothing():
     assert command.search(range(command.QUICK), _contenders.cupool()) == []
 
 
-def breaches_of(*steps):
+def breaches_of(*steps, **options):
     """Each step is the name of a phase in bench/search/phases.py, and its arguments."""
 
     def program(job):
         for name, *arguments in steps:
             getattr(phases, name)(job, *arguments)
 
-    return judge.breaches(program, 24 * G, _contenders.cupool())
+    return judge.breaches(program, 24 * G, _contenders.cupool(**options))
 
 
 @pytest.mark.parametrize(("tile", "every"), [(720_000, 4), (1_500_000, 2)])
-def test_survivors_in_a_row_of_tiles_pin_one_page_each(tile, every):
-    assert breaches_of(("load", tile, 0, 2000, every), ("one_array", 2 * G, False)) == []
+def test_survivors_in_a_row_of_packed_tiles_pin_only_the_pages_under_them(sim, tile, every):
+    sim.configure(data=False)
+    pool = cupool.MemoryPool()
+    kept = [pool.malloc(tile) for _ in range(2000)][::every]
+    pool.free_all_blocks()
+    pages = {address // (2 * M) for block in kept for address in (block.ptr, block.ptr + tile - 1)}
+    assert pool.total_bytes() == len(pages) * 2 * M
 
 
 def test_a_row_of_tiles_leaves_no_gaps_in_memory_that_large_arrays_had():

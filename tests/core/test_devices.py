@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from blocks import M, OutOfMemoryError, Read, allocate, calls, contents, cycle, stream
+from blocks import M, Read, allocate, calls, contents, cycle, stream
 from support import run_python
 
 import cupool

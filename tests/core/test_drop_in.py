@@ -47,7 +47,7 @@ def test_install_and_uninstall_leave_arrays_valid_and_trim_the_old_pool(cupy, si
     pool = cupool.install()
     assert original.free_bytes() < M
     during = cupy.asarray([3, 4])
-    assert cupool.install() is pool and cupool.install(limit=G) is not pool
+    assert cupool.install() is pool and cupool.install(limit=G) is pool and cupool.install("malloc") is not pool
     cupool.uninstall()
     cupool.uninstall()
     assert cupy.get_default_memory_pool() is original and cupy.get_default_pinned_memory_pool() is pinned

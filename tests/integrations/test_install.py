@@ -22,7 +22,7 @@ def test_cupy_is_left_alone_unless_named_and_then_follows(sim, cupy):
         pool = cupool.install(libraries=[])
         assert cupy.get_default_memory_pool() is before
         assert cupool.install(libraries="cupy") is pool is cupy.get_default_memory_pool()
-        assert cupool.install(limit="1GiB", libraries=[]) is cupy.get_default_memory_pool() is not pool
+        assert cupool.install(limit="1GiB", libraries=[]) is cupy.get_default_memory_pool() is pool
     finally:
         cupool.uninstall()
     assert cupy.get_default_memory_pool() is before
@@ -134,28 +134,62 @@ def test_replacing_a_chosen_pinned_allocator_warns():
     """)
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "dropped"),
-    [
-        ({"limit": "2GiB"}, {}, "limit of 2.00 GiB"),
-        ({"limit": "50%"}, {"slack": 0.5}, "limit of 50%"),
-        ({"backend": "managed"}, {"limit": G}, "backend='managed'"),
-        ({"limit": G}, {"limit": 2 * G}, None),
-        ({"limit": G}, {"limit": 0}, None),
-        ({"backend": "malloc"}, {"backend": "vmm"}, None),
-        ({}, {"limit": G, "backend": "malloc"}, None),
-    ],
-)
-def test_dropping_an_earlier_option_warns(restored, first, second, dropped):
-    cupool.install(**first)
-    with pytest.warns(RuntimeWarning, match=f"drops the earlier {dropped}") if dropped else no_warning():
-        cupool.install(**second)
+def test_a_second_call_changes_the_options_of_the_one_pool(restored, cupy):
+    pool = cupool.install(limit=G)
+    kept = cupy.empty(900 * M, "u1")
+    with pytest.raises(OutOfMemoryError):
+        cupy.empty(200 * M, "u1")
+    with no_warning():
+        assert cupool.install(overflow="3GiB") is pool is cupool.install("vmm")
+    with pytest.warns(RuntimeWarning, match="overflow to host memory"):
+        more = cupy.empty(200 * M, "u1")
+    assert (pool.get_limit(), pool.used_bytes()) == (G, kept.nbytes + more.nbytes) and pool.stats().host_bytes
+    del kept, more
+    assert cupool.install(limit=0, cache_limit=0) is pool and pool.get_limit() == 0
+    cupy.empty(2 * G, "u1")
+    assert pool.total_bytes() == 0
+    cupool.install(cache_limit=None)
+    cupy.empty(2 * G, "u1")
+    assert pool.total_bytes() == 2 * G
+    assert cupool.install(limit=G).total_bytes() == 0
 
 
-def test_dropping_a_limit_that_was_set_later_warns(restored):
-    cupool.install().set_limit(G)
-    with pytest.warns(RuntimeWarning, match="drops the earlier limit of 1.00 GiB"):
-        cupool.install("malloc")
+@pytest.mark.parametrize("second", [{"slack": 0.5}, {"backend": "malloc"}])
+def test_a_second_call_keeps_the_limits_that_it_does_not_mention(restored, cupy, second):
+    first = cupool.install(limit=2 * G, overflow=G)
+    first.device(1).set_limit(G)
+    cupy.empty(M)
+    pool = cupool.install(**second)
+    assert (pool is first) == ("backend" not in second)
+    assert [pool.device(device).get_limit() for device in range(3)] == [2 * G, G, 2 * G]
+    assert [cupool.install(limit=3 * G).device(device).get_limit() for device in range(3)] == [3 * G] * 3
+
+
+def test_a_second_call_keeps_the_backend(restored, cupy):
+    pool = cupool.install("managed")
+    assert cupy.empty(8).data.mem.identity == "ManagedMemory" and cupool.install(limit=G) is pool
+
+
+def test_uninstall_undoes_every_patch_once_no_pool_is_left():
+    run_python("""
+        import cupool, cupool.sim, cupy, cupyx.scipy.fftpack, sys
+        cupool.sim.enable()
+        owners = [cupy.cuda.Stream, cupy.cuda.Stream.__base__, cupy.cuda.MemoryHook, cupy.cuda.runtime, cupy.cuda]
+        owners += [sys.modules[name] for name in ("cupy.fft._fft", "cupy_backends.cuda.api.runtime")]
+        def state():
+            return [dict(vars(owner)) for owner in owners]
+
+        before = state()
+        for _ in range(2):
+            cupool.install()
+            with cupy.cuda.Stream():
+                array = cupy.empty(100)
+            cupool.uninstall()
+            assert cupy.cuda.Stream.begin_capture is not before[1]["begin_capture"]  # the array's pool needs it
+            del array
+            cupool.uninstall()
+            assert state() == before
+    """)
 
 
 def test_uninstall_leaves_what_others_have_set_since(restored, cupy):

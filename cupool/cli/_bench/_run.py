@@ -27,7 +27,6 @@ _SUMMED = (
     "cold_seconds",
     "warm_seconds",
     "driver_seconds",
-    "estimated_mapping_seconds",
 )
 _EVENTS_IN_A_PROGRAM = 10_000  # roughly, for the progress bar
 Figures = dict[str, Any]
@@ -89,7 +88,6 @@ class Results:
             **{name: value for name, value in asdict(replace(row, held=None)).items() if name != "held"},
             "cold_vs_cupy": _ratio(row.cold_seconds, cupy.cold_seconds),
             "warm_vs_cupy": _ratio(row.warm_seconds, cupy.warm_seconds),
-            "estimated_mapping_seconds": row.driver_seconds,  # its name in earlier releases
         }
 
 

@@ -1,4 +1,4 @@
-"""Memory that is laid out once, so that a loop allocates nothing. See docs/planning.md and docs/planned-pools.md."""
+"""Memory that is laid out once, so that a loop allocates nothing. See docs/planning.md."""
 
 from cupool.plan._arena import Arena
 from cupool.plan._blob_pool import BlobPool, PoolSet

@@ -4,20 +4,23 @@ import copy
 import math
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, Self
 
 from cupool._cupy.interrupts import finalizer
+from cupool._native import core
 from cupool.plan._buffers import Name
 from cupool.plan._errors import OutgrownError, PoolTimeoutError, StateError, UnknownBufferError
 from cupool.plan._memory import Array, Block, NamedMemory, Source, allocate_blobs
 from cupool.plan._plan import Blob, Plan, require_plan
 from cupool.plan._search import valid_seconds
-from cupool.plan._streams import Handover, keep_alive
+from cupool.plan._streams import Handover
 
 TIMEOUT = 60.0
+_POLL_SECONDS = 0.05  # a binding that dies unreleased takes no lock, so it cannot wake those who wait for its pool
 
 
 class Binding(NamedMemory):
@@ -64,8 +67,14 @@ class Binding(NamedMemory):
     @finalizer
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         # Every array holds its binding, so none is left, and the pool can serve another.
-        if not finalizing():
-            self.release()
+        pool = self._pool
+        if pool is None or finalizing():
+            return
+        try:
+            if core.may_call_cuda():  # or else the next `acquire` waits for whatever the streams have by then
+                pool._source.end(pool._handover)
+        finally:
+            self._pool = pool._binding = pool._holder = None
 
 
 class BlobPool:
@@ -86,7 +95,6 @@ class BlobPool:
     def _start(self) -> None:
         self._idle = threading.Condition()
         self._handover = Handover(self._source.host)
-        keep_alive(self, self._handover)
         self._blocks: list[Block] | None = None
         self._holder: object = None  # who has the pool, or None
         self._binding: Binding | None = None  # kept only for a holder that may call `release` on the pool
@@ -264,11 +272,14 @@ class PoolSet:
 
     def _wait(self, quantifier: Any, timeout: float | None) -> None:
         """Until any, or all, of the pools are idle."""
-        seconds = None if timeout is None else min(valid_seconds(timeout, "timeout"), threading.TIMEOUT_MAX)
+        deadline = math.inf if timeout is None else time.monotonic() + valid_seconds(timeout, "timeout")
         pools = self._pools
-        if not self._idle.wait_for(lambda: not pools or quantifier(p._holder is None for p in pools), seconds):
-            busy = sum(pool._holder is not None for pool in pools)
-            raise PoolTimeoutError(f"{busy} of {len(pools)} pools were still acquired after {timeout} s")
+        while pools and not quantifier(pool._holder is None for pool in pools):
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                busy = sum(pool._holder is not None for pool in pools)
+                raise PoolTimeoutError(f"{busy} of {len(pools)} pools were still acquired after {timeout} s")
+            self._idle.wait(min(remaining, _POLL_SECONDS))
         if not pools:
             raise StateError("the set has no pools")
 

@@ -12,7 +12,7 @@ from cupool._alloc import capi, shortage
 from cupool._alloc.pool import DevicePool, MemoryPool
 from cupool._cupy import watch
 from cupool._cupy.interrupts import finalizer
-from cupool._native import active_devices
+from cupool._native import active_devices, core
 from cupool.plan._plan import Plan
 from cupool.plan._planned_stats import PlannedStats
 from cupool.plan._recording import Interposer, Recording, captures, interposed
@@ -68,7 +68,7 @@ class Dispatcher:
             self._calls += 1
             call = _Call(self._states.get(ref.device) or self._states.setdefault(ref.device, _DeviceState()))
         # An outer planned call plans this one's blocks with its own. A graph's blocks are the pool's to keep.
-        if interposed() or captures(ref.stream):
+        if interposed() or captures(cuda.get_current_stream()):
             return function(*args, **kwargs)
         try:
             self._begin(call, ref)
@@ -174,6 +174,8 @@ def _give_way_to_cupys_pool(phase: str, details: dict[str, int]) -> None:
     """CuPy's own pool tells nobody that it has run short, but it does call `gc.collect()` before its last try."""
     if details["generation"] < 2 or phase != "start" or gc.get_count()[0] > gc.get_threshold()[0] > 0:
         return  # not a collection that someone asked for
+    if not core.may_call_cuda():
+        return
     owner = getattr(cuda.get_allocator(), "__self__", None)
     while isinstance(owner, Interposer):
         owner = getattr(owner.pool_malloc, "__self__", None)

@@ -16,10 +16,12 @@ from numpy.typing import DTypeLike
 
 from cupool._cupy import binding
 from cupool._cupy.interrupts import finalizer
+from cupool._native import core
 from cupool.plan._buffers import POOL_ALIGNMENT, Name
 from cupool.plan._errors import BadBufferError, OutgrownError
 from cupool.plan._plan import Blob
-from cupool.plan._streams import Handover, StreamRef, cuda, keep_alive, on_device
+from cupool.plan._postponed import catch_up, postpone
+from cupool.plan._streams import Handover, StreamRef, cuda, on_device
 
 Array = Any  # CuPy's or NumPy's
 Shape = int | Iterable[int] | None
@@ -77,7 +79,6 @@ class Block:
             self.owner, address = source.allocate(size + alignment - 1)
         self.address = address + -address % alignment
         self._allocated_on = source.current_stream() if source.host else StreamRef.current(source.device)
-        keep_alive(self, (handovers, self._allocated_on))
 
     @finalizer
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
@@ -86,9 +87,23 @@ class Block:
             self.drain()
 
     def drain(self) -> None:
-        if self._allocated_on and os.getpid() == self._process:
+        """Wait for the other streams. Where that cannot be done, keep the memory until it can."""
+        if not self._allocated_on or os.getpid() != self._process:
+            return
+        # The host writes to its memory at once, so there even the stream of the allocation must be waited for.
+        ordered = self._allocated_on if self.device is not None else None
+        others = {ref for handover in self.handovers for ref in handover.users() if ref != ordered}
+        if not others:
+            return
+        if core.may_call_cuda() and not any(ref.is_being_collected() for ref in others):
+            self._wait_for_all_but(ordered)
+        else:
+            postpone(functools.partial(self._wait_for_all_but, ordered))
+
+    def _wait_for_all_but(self, ordered: StreamRef | None) -> None:
+        if os.getpid() == self._process:
             for handover in self.handovers:
-                handover.drain(self._allocated_on if self.device is not None else None)
+                handover.drain(ordered)
 
     def view(self, offset: int, size: int, holder: object = None) -> Array:
         """Bytes of the block as an array, which keeps both the block and `holder` alive."""
@@ -138,6 +153,8 @@ def _block_piece_type() -> Any:
 
 def allocate_blobs(source: Source, blobs: Iterable[Blob], *handovers: Handover) -> list[Block]:
     """All of them or none."""
+    if source.current_stream():
+        catch_up()
     blocks: list[Block] = []
     try:
         for blob in blobs:

@@ -78,12 +78,11 @@ class Recording(Interposer):
         pointer = self.pool_malloc(size)
         if not size or self.thread != get_ident() or len(self.allocations) == MAX_BUFFERS:
             return pointer
-        ref = StreamRef.current()
-        if captures(ref.stream):
+        if captures(cuda.get_current_stream()):
             return pointer
         recorded = _Recorded(pointer.ptr, size, pointer, pointer.device_id)
         recorded.pointer = pointer
-        recorded.allocation = Allocation(ref, size, self.step)
+        recorded.allocation = Allocation(StreamRef.current(), size, self.step)
         recorded.recording = self
         self.step += 1
         self.allocations.append(recorded.allocation)
@@ -111,5 +110,6 @@ class _Recorded(Piece, cuda.UnownedMemory):  # type: ignore[misc]
         allocation = self.allocation
         allocation.upper = recording.step
         recording.step += 1
+        # Any other thread may be a host callback's, so only the call's own goes on to ask CUDA.
         same = recording.thread == get_ident() and StreamRef.at_free(allocation.ref.device) == {allocation.ref}
-        allocation.confined &= same and not captures(allocation.ref.stream)
+        allocation.confined &= same and not captures(cuda.get_current_stream())

@@ -15,20 +15,22 @@ from cupy.cuda import MemoryPointer, UnownedMemory, get_current_stream
 from cupy.cuda.runtime import getDevice
 
 from cupool._cupy.interrupts import finalizer
+from cupool._native import core
 from cupool.plan._buffers import POOL_ALIGNMENT
 from cupool.plan._errors import StateError
 from cupool.plan._memory import Piece
 from cupool.plan._recording import Interposer, captures
 from cupool.plan._stream_arena import BUSY, FROM_POOL, IDLE, Place, StreamArena, StreamPlan
-from cupool.plan._streams import PER_THREAD, StreamRef, keep_alive
+from cupool.plan._streams import PER_THREAD, StreamRef
 
 
 class _Cursor:
     """How far one call has got through one stream's plan. With no arena, every request goes to the pool."""
 
     def __init__(self, ref: StreamRef, plan: StreamPlan | None, arena: StreamArena | None) -> None:
-        self.ref, self.stream, self.device = ref, ref.stream, ref.device
-        self.may_capture = ref.stream.ptr >= PER_THREAD
+        self.ref, self.device = ref, ref.device
+        self.stream = get_current_stream(ref.device)  # None once the call is over, since a temporary may outlive it
+        self.may_capture = ref.handle >= PER_THREAD
         self.thread: int | None = get_ident()  # None once the call is over
         self.places = plan.places if plan else {}
         self.upcoming: dict[int, Iterator[Place]] = {}
@@ -36,18 +38,15 @@ class _Cursor:
 
     def finish(self) -> None:
         self.thread = None
-        if self.arena is None:
-            return
-        if BUSY in self.arena.busy:  # some temporary outlives the call, and its finalizer needs the stream
-            keep_alive(self, self.ref)
-        self.arena.handover.end()
-        self.arena = None
+        if self.arena is not None:
+            self.arena.handover.end()
+        self.arena = self.stream = None
 
 
 class _Temporary(Piece, UnownedMemory):  # type: ignore[misc]
     """A block in an arena."""
 
-    __slots__ = ("__weakref__", "arena", "cursor", "extra_streams", "place")
+    __slots__ = ("arena", "cursor", "extra_streams", "place")
     arena: StreamArena
     place: Place
     cursor: _Cursor | None  # None once it has been freed
@@ -58,9 +57,7 @@ class _Temporary(Piece, UnownedMemory):  # type: ignore[misc]
 
     def _record_stream(self, pool: object, stream: Any) -> None:
         assert self.cursor is not None
-        for ref in StreamRef.named(stream, self.device_id) - {self.cursor.ref}:
-            self.extra_streams += (ref,)
-            keep_alive(self, ref)
+        self.extra_streams += tuple(StreamRef.named(stream, self.device_id) - {self.cursor.ref})
 
     @finalizer
     def __del__(self, finalizing: Callable[[], bool] = is_finalizing) -> None:
@@ -76,9 +73,12 @@ class _Temporary(Piece, UnownedMemory):  # type: ignore[misc]
         ):
             _, first, end = self.place
             arena.busy[first:end] = IDLE * (end - first)
-        elif arena.process == os.getpid() and arena.fence(self._streams_at_free(cursor)):
+        elif arena.process == os.getpid():
+            if cursor.thread == get_ident() or core.may_call_cuda():
+                arena.free(self.place, self._streams_at_free(cursor))
+            else:
+                arena.free_without_cuda(self.place, {ref.detached() for ref in (cursor.ref, *self.extra_streams)})
             self.cursor = None
-            arena.deferred_frees.append(self.place)
 
     def _streams_at_free(self, cursor: _Cursor) -> set[StreamRef]:
         current = StreamRef.at_free(cursor.device)

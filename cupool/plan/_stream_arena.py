@@ -6,19 +6,19 @@ bytes that are not. So no difference between a call and the recorded one can mak
 
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from cupool._native import lib
 from cupool.plan._buffers import POOL_ALIGNMENT, Table
 from cupool.plan._memory import Block, Source, allocate_blobs
 from cupool.plan._plan import Blob
-from cupool.plan._recording import Allocation, captures
+from cupool.plan._recording import Allocation
 from cupool.plan._search import search
-from cupool.plan._streams import Handover, StreamRef
+from cupool.plan._streams import PER_THREAD, Handover, StreamRef
 
 # An offset, and the cells [first, end) that the block covers. The arena is cut into cells at every block's edges.
 Place = tuple[int, int, int]
@@ -70,26 +70,47 @@ class StreamArena:
         source = Source(SimpleNamespace(malloc=malloc))
         [self.block] = allocate_blobs(source, [Blob(plan.plan.size, 256)], self.handover)
         self.busy = bytearray(plan.cells)
-        self.deferred_frees: deque[Place] = deque()  # these stay busy until a later call has waited for their fences
+        # Places that stay busy until a later call has waited for their streams, and those that have no fence yet.
+        self._freed: dict[Place, set[StreamRef]] = {}
         self.process = os.getpid()
 
     def begin(self, ref: StreamRef) -> None:
-        fenced = len(self.deferred_frees)
+        ready = []
+        for place, unfenced in self._freed.copy().items():
+            if not any(each.capturing() for each in unfenced):
+                ready.append(place)
+                for each in unfenced:
+                    self.handover.fence(each)
         self.handover.begin(ref)
-        for _ in range(fenced):
-            _, first, end = self.deferred_frees[0]
+        for place in ready:
+            _, first, end = place
             self.busy[first:end] = IDLE * (end - first)
-            self.deferred_frees.popleft()
+            del self._freed[place]
 
-    def fence(self, refs: set[StreamRef]) -> bool:
-        """Make the next call wait for these streams. False if one is capturing, so that its block is never free."""
-        if any(ref.reachable() and captures(ref.stream) for ref in refs):
-            # A graph has the address, and may be launched at any time from now on.
-            if self.block not in _in_graphs:
-                _in_graphs.append(self.block)
-            return False
-        for ref in refs:
+    def free(self, place: Place, users: set[StreamRef]) -> None:
+        """Let a later call have the place, once it has waited for these streams."""
+        if any(ref.handle >= PER_THREAD and ref.capturing() for ref in users):
+            self._keep_for_graph()
+            return
+        for ref in users:
             self.handover.fence(ref)
+        self._put_back(place, set())
+
+    def free_without_cuda(self, place: Place, users: set[StreamRef]) -> None:
+        """The same in a host callback, where there is no asking which stream a capture is on."""
+        if lib.cp_capture_is_open():
+            self._keep_for_graph()
+            return
+        for ref in users:
+            self.handover.add_stream(ref)  # for when no call comes before the arena's own free
+        self._put_back(place, users)
+
+    def _put_back(self, place: Place, unfenced: set[StreamRef]) -> None:
         if self.block.finalized:  # the garbage collector took the arena just before the temporary that held it
             self.block.drain()
-        return True
+        self._freed[place] = unfenced
+
+    def _keep_for_graph(self) -> None:
+        """A graph has an address in the arena, and may be launched at any time from now on."""
+        if self.block not in _in_graphs:
+            _in_graphs.append(self.block)

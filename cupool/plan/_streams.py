@@ -1,15 +1,23 @@
 """Handing memory from one stream to the next, so that the work of the second follows that of the first."""
 
 import functools
+import os
+import sys
 import threading
 import weakref
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from cupool._alloc.base import stream_handle
-from cupool._native import active_devices
+from cupool._cupy.interrupts import finalizer
+from cupool._native import active_devices, core
 from cupool.plan._errors import StateError
+from cupool.plan._postponed import postpone
+
+Result = TypeVar("Result")
 
 PER_THREAD = 2
 """The handle that means a different stream in each thread. Lower ones are the legacy stream, which cannot capture."""
@@ -30,28 +38,88 @@ def on_device(device: int | None) -> AbstractContextManager[object]:
     return _STAY if device is None or cuda().runtime.getDevice() == device else cuda().Device(device)
 
 
-def keep_alive(holder: object, held: object) -> None:
-    """Let the finalizer of `holder` rely on the streams and events in `held`.
+class _Event:
+    """A CUDA event that may be dropped anywhere, and that any finalizer may still use."""
 
-    The garbage collector finalizes the objects of a cycle in any order. A reference from outside keeps these out of it.
-    """
-    key = object()
-    forget = functools.partial(_kept_alive.pop, key)  # no Python code, which would swallow a Ctrl-C
-    _kept_alive[key] = weakref.ref(holder, forget), held
+    def __init__(self) -> None:
+        self.event = cuda().Event(disable_timing=True)
+        # The objects of a cycle are finalized in any order. A reference from outside keeps the event out of it.
+        key = object()
+        forget = functools.partial(_kept_alive.pop, key)  # no Python code, which would swallow a Ctrl-C
+        _kept_alive[key] = weakref.ref(self, forget), self.event
+
+    @finalizer
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and not core.may_call_cuda():
+            postpone(lambda: self)  # destroying the event is a CUDA call
 
 
-class StreamRef(NamedTuple):
-    """A stream, told apart from all others. It is held, so that its handle is not given to a new one."""
+class _Life:
+    """One stream that CuPy owns. It is held weakly, since an array that is stored on it would otherwise never die."""
 
-    stream: Any
+    def __init__(self, stream: Any) -> None:
+        self.stream: Callable[[], object] = weakref.ref(stream)
+        self.lock = threading.RLock()  # a weak reference still answers while another thread runs the finalizer
+        self.process = os.getpid()
+        self.last_event: _Event | None = None  # after all its work, which goes on once the stream is destroyed
+
+
+_lives: dict[int, _Life] = {}  # by handle, until the stream is destroyed
+
+
+def _foreign_stream(stream: Any) -> object:
+    """Another library's stream, if this one only wraps it."""
+    return getattr(stream, "_foreign_stream_ref", None)
+
+
+def _life_of(stream: Any) -> _Life | None:
+    """None for a default stream, and for one that CuPy does not own."""
+    if stream.ptr <= PER_THREAD:
+        return None
+    life = _lives.get(stream.ptr)
+    if life and life.stream() is not None:
+        return life
+    if not isinstance(stream, cuda().Stream) or _foreign_stream(stream) is not None:
+        return None
+    _watch_stream_ends()
+    life = _lives[stream.ptr] = _Life(stream)
+    return life
+
+
+@functools.cache
+def _watch_stream_ends() -> None:
+    """A weak reference's callback would come too late: the handle is gone by then."""
+    cuda().Stream.__del__ = core.Finalizer(_end_life, cuda().Stream.__del__)
+
+
+def _end_life(stream: Any, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    if finalizing() or _foreign_stream(stream) is not None:
+        return
+    life = _lives.pop(getattr(stream, "ptr", 0), None)
+    if life is None or life.process != os.getpid():
+        return
+    with life.lock, suppress(RuntimeError):  # with no last event, the whole device is waited for
+        life.stream = lambda: None
+        ref = StreamRef(stream.ptr, stream.device_id)
+        if core.may_call_cuda() and not ref.capturing():
+            life.last_event = ref.record()
+
+
+@dataclass(frozen=True, slots=True)
+class StreamRef:
+    """A stream, told apart from all others, even from a later one that is given its handle."""
+
+    handle: int
     device: int
-    thread: object  # the only one that can reach the stream, or None for any
+    thread: object = None  # the only one that can reach the stream, or None for any
+    life: _Life | None = None
+    foreign: object = field(default=None, compare=False)  # holding it keeps the handle valid
 
     @classmethod
     def of(cls, stream: Any, device: int) -> "StreamRef":
         owner = getattr(stream, "device_id", -1)
         thread = threading.current_thread() if stream.ptr == PER_THREAD else None
-        return cls(stream, device if owner < 0 else owner, thread)
+        return cls(stream.ptr, device if owner < 0 else owner, thread, _life_of(stream), _foreign_stream(stream))
 
     @classmethod
     def current(cls, device: int | None = None) -> "StreamRef":
@@ -76,31 +144,59 @@ class StreamRef(NamedTuple):
 
     def detached(self) -> "StreamRef":
         """For use after the call. An ExternalStream may be destroyed by then, so it is made unreachable."""
-        return self._replace(thread=_UNREACHABLE) if isinstance(self.stream, cuda().ExternalStream) else self
+        is_borrowed = self.handle > PER_THREAD and self.life is None and self.foreign is None
+        return replace(self, thread=_UNREACHABLE) if is_borrowed else self
 
-    def reachable(self) -> bool:
-        return self.thread is None or self.thread is threading.current_thread()
+    def is_being_collected(self) -> bool:
+        """The collector clears weak references first, so for a while the stream has neither one nor a last event."""
+        return self.life is not None and self.life.stream() is None and _lives.get(self.handle) is self.life
+
+    def _if_reachable(self, use: Callable[[], Result]) -> Result | None:
+        """Call `use` on the stream's device, while the handle is valid. None if this thread cannot use the handle."""
+        if self.thread is not None and self.thread is not threading.current_thread():
+            return None
+        with self.life.lock if self.life else _STAY, on_device(self.device):
+            held = self.life.stream() if self.life else self
+            return None if held is None else use()
 
     def capturing(self) -> bool:
         """True also of the legacy stream while a blocking stream captures, when it must not be touched."""
-        if not self.reachable():
-            return False
         try:
-            with on_device(self.device):
-                return bool(self.stream.is_capturing())
+            return bool(self._if_reachable(lambda: cuda().runtime.streamIsCapturing(self.handle)))
         except RuntimeError:
             return True
+
+    def record(self, spare: _Event | None = None) -> _Event | None:
+        """An event after the work that the stream has now, or None if the stream cannot be reached."""
+
+        def record() -> _Event:
+            event = spare or _Event()
+            cuda().runtime.eventRecord(event.event.ptr, self.handle)
+            return event
+
+        return self._if_reachable(record)
+
+    def follow(self, event: _Event) -> None:
+        """Make the stream, which the caller holds, wait for the event."""
+        with on_device(self.device):
+            cuda().runtime.streamWaitEvent(self.handle, event.event.ptr)
 
 
 class _Fence(NamedTuple):
     ref: StreamRef
-    event: Any  # None for a stream that could not be reached, so the whole device must be waited for
+    recorded: _Event | None  # None if the stream could not be reached
+
+    @property
+    def event(self) -> _Event | None:
+        """None if the whole device must be waited for."""
+        return self.recorded or (self.ref.life.last_event if self.ref.life else None)
 
     def wait_on_host(self) -> None:
-        if self.event is None:
+        event = self.event
+        if event is None:
             cuda().Device(self.ref.device).synchronize()
-        elif not self.event.done:
-            self.event.synchronize()
+        elif not event.event.done:
+            event.event.synchronize()
 
 
 class Handover:
@@ -134,13 +230,13 @@ class Handover:
         on_host = self._host or capturing or (extra is not None and extra.capturing())
         while self._fences:
             fence = self._fences[0]
-            if on_host or fence.event is None:
+            event = fence.event
+            if on_host or event is None:
                 fence.wait_on_host()
             elif extra is not None or fence.ref != ref:
                 for waiter in (ref, extra):
                     if waiter is not None and waiter != fence.ref:
-                        with on_device(waiter.device):
-                            waiter.stream.wait_event(fence.event)
+                        waiter.follow(event)
             self._spare = self._fences.popleft()
         self._owner_has_work = not capturing or (owner == ref and self._owner_has_work)
         self._owner = self.last = ref
@@ -151,9 +247,11 @@ class Handover:
         if not owner.capturing():
             self.fence(owner)
         elif not capturing and self._owner_has_work:
-            raise StateError(f"the memory was last used on {owner.stream}, which cannot be waited for during a capture")
-        elif capturing and min(owner.stream.ptr, ref.stream.ptr) >= PER_THREAD:
-            ref.stream.wait_event(owner.stream.record())
+            raise StateError(
+                f"the memory was last used on stream {owner.handle:#x}, which cannot be waited for during a capture"
+            )
+        elif capturing and min(owner.handle, ref.handle) >= PER_THREAD and (event := owner.record()):
+            ref.follow(event)
 
     def end(self, extra: StreamRef | None = None) -> None:
         """The stream has been given all its work on the memory. So has `extra`, if that is another."""
@@ -163,11 +261,11 @@ class Handover:
         self._fence_extra_streams()
         if owner is not None and not owner.capturing():
             spare, self._spare = self._spare, None
-            self.fence(owner, spare.event if spare and spare.ref.device == owner.device else None)
+            self.fence(owner, spare.recorded if spare and spare.ref.device == owner.device else None)
             self._owner = None
 
     def add_stream(self, ref: StreamRef) -> None:
-        """This stream uses the memory too, until the owner is done."""
+        """This stream uses the memory too, until the owner is done. This makes no CUDA call."""
         if ref not in list(self._extra_streams):
             self._extra_streams.append(ref)
 
@@ -182,13 +280,14 @@ class Handover:
                 self._extra_streams.append(extra)
                 raise
 
-    def fence(self, ref: StreamRef, event: Any = None) -> None:
-        """Make the next owner wait for the work that this stream has now. Any thread may call it."""
-        if not ref.reachable():
-            self._fences.append(_Fence(ref, None))
-            return
-        with on_device(ref.device):
-            self._fences.append(_Fence(ref, ref.stream.record(event or cuda().Event(disable_timing=True))))
+    def fence(self, ref: StreamRef, spare: _Event | None = None) -> None:
+        """Make the next owner wait for the work that this stream has now. Any of the program's threads may call it."""
+        self._fences.append(_Fence(ref, ref.record(spare)))
+
+    def users(self) -> set[StreamRef]:
+        """The streams that may not have finished with the memory. This makes no CUDA call."""
+        unfenced = [self._owner, *self._extra_streams]
+        return {ref for ref in unfenced if ref} | {fence.ref for fence in list(self._fences)}
 
     def drain(self, allocated_on: StreamRef | None) -> None:
         """Wait for every stream but `allocated_on`, the only one that the allocator knows of."""

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from cupool.plan import Arena, BlobPool, BufferPool, PoolSet, Slot, Workspace, plan_offsets
+from cupool.plan import Arena, BlobPool, BufferPool, PoolSet, Slot, Workspace, plan_offsets, planned
 
 SIZE, STEPS = 4096, 200
 
@@ -83,3 +83,36 @@ def test_an_arena_waits_for_another_devices_default_stream(sim, pool, cupy, fill
     with arena as memory:
         fill(memory["a"], 2)
     assert values(out, null) == {1}
+
+
+@pytest.mark.parametrize("kind", ["pool", "buffers", "planned"])
+def test_a_capture_may_be_begun_through_the_runtime(pool, cupy, streams, fill, copied, values, kind):
+    runtime, out = cupy.cuda.runtime, cupy.empty(SIZE, "u1")
+    blobs, buffers = BlobPool(plan_offsets([("a", 0, 1, SIZE)])), BufferPool()
+
+    def from_pool(value):
+        with blobs.acquire() as memory:
+            copied(fill(memory["a"], value), out)
+
+    def from_buffers(value):
+        with buffers.allocate(SIZE) as buffer:
+            copied(fill(buffer.array(), value), out)
+
+    @planned
+    def from_arena(value):
+        copied(fill(cupy.empty(SIZE, "u1"), value), out)
+
+    step = {"pool": from_pool, "buffers": from_buffers, "planned": from_arena}[kind]
+    with streams[0]:
+        step(1), step(1)
+    with streams[1]:
+        runtime.streamBeginCapture(streams[1].ptr, runtime.streamCaptureModeRelaxed)
+        step(2)
+        graph = runtime.streamEndCapture(streams[1].ptr)
+        launchable = runtime.graphInstantiate(graph)
+        step(3)
+        bystander = fill(cupy.empty(SIZE, "u1"), 4)
+        runtime.graphLaunch(launchable, streams[1].ptr)
+    assert (values(out, streams[1]), values(bystander)) == ({2}, {4})
+    runtime.graphExecDestroy(launchable)
+    runtime.graphDestroy(graph)

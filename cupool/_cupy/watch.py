@@ -26,6 +26,8 @@ class _Token:
 
 after_captures: list[Callable[[], None]] = []
 """Each is called once, when the last capture ends."""
+before_stream_ends: set[Callable[[Any], None]] = set()
+"""Each is called with every `Stream` that is about to destroy its stream."""
 _entered: set[tuple[int, str]] = set()
 _captures: dict[int, object] = {}  # those begun through CuPy, by the core's key for the stream
 _thread = threading.local()
@@ -151,6 +153,8 @@ def _announce_end(handle: int, captures: dict[int, object] = _captures) -> None:
 
 def _before_finalizer(stream: Any, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     if not finalizing() and stream_lasts(stream):
+        for listener in before_stream_ends:
+            listener(stream)
         _announce_end(getattr(stream, "ptr", 0))
 
 

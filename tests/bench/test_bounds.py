@@ -3,8 +3,8 @@
 import pytest
 from blocks import G, M
 
-from bench.search import command, judge, phases
 import cupool
+from bench.search import command, judge, phases
 from cupool.cli._bench import _compare, _contenders, _machine, _run
 from cupool.cli._bench._programs import PROGRAMS
 

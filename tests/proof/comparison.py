@@ -5,8 +5,8 @@ They are as sloppy as that pool allows. They lean on its rules, though never on 
 - Freed memory goes only to the stream that allocated it, or to a later stream with the same handle. So an array may be
   dropped while other streams, other GPUs or graphs still use it, as long as its stream is ordered after them before
   that writes to a new array. What a stream must still wait for is its *debt*.
-- A trim waits for the GPU, and for the peers that have access to it. Nothing else waits, so a stream may be blocked for
-  the whole program, as by a receive that no peer has matched.
+- A trim waits for the GPU, and for the peers that have access to it. While there is room nothing else waits, so a stream
+  may be blocked for the whole program, as by a receive that no peer has matched.
 - An array may be dropped anywhere: under any stream, in any thread, in a host callback, or by the collector in one.
 """
 
@@ -26,8 +26,6 @@ DEVICES = (0, 1)
 PAGE = 2 * MIB
 ROOMY = 64 * 2**30
 MOST_LANES = 7
-# Each stream has pages of its own for its tiny and its small arrays, where the driver packs those of CuPy's pool.
-SMALL_PAGES = 2 * MOST_LANES * PAGE
 SIZES = (1, 513, 70_000, MIB, MIB + 1, 3 * MIB, 8 * MIB, 8 * MIB, 9 * MIB + 5, 22 * MIB, 90 * MIB, 150 * MIB)
 LANES = each_of([*KINDS, "non_blocking", "library"], [0, 0, 0, 1], SELDOM)
 PLACES = ("its stream", "its stream", "another stream", "a callback", "a collection in a callback")
@@ -47,7 +45,7 @@ class Room:
     """How much memory each GPU has."""
 
     sizes: tuple = (ROOMY, ROOMY)
-    short: bool = False  # CuPy's pool may have to trim at any allocation
+    short: bool = False  # a pool may have to trim at any allocation, and wait for the GPU to do that
     optional: set = field(default_factory=set)  # the requests that the program does without
     grows: bool = False  # by what graphs keep
 
@@ -59,7 +57,6 @@ class Outcome:
     hangs: set = field(default_factory=set)  # (step, device) where a posted receive was waited for
     trims: set = field(default_factory=set)  # the steps in which the program asked for a wait
     peaks: tuple = ()
-    backend: str | None = None
 
 
 @dataclass(eq=False)
@@ -109,19 +106,11 @@ class SloppyProgram(CheckedProgram):
             with cupy.cuda.Device(device):
                 self.pool.used_bytes()  # it sees the whole GPU, and then other processes take their part
         sim.configure(capacity=self.capacity)
-        self.outcome.backend = getattr(self.pool, "backend", None)
         self.debts, self.paid, self.callbacks = [], {}, []
         self.number, self.owes_trim = 0, False
         self.blocked = [Lane("non_blocking", device, False) for device in DEVICES]
         self.unposted = list(DEVICES) if receives and not room.short else []
-        self.must_announce = bool(self.unposted) and room.sizes != Room.sizes
-        for lane in first_lanes:
-            self.add_lane(*lane)
-
-    def add_lane(self, kind, device, threaded):
-        """The memory of a stream that ends unseen comes back only after a fence, which a receive holds up."""
-        self.lanes.append(Lane("external" if kind == "library" and self.must_announce else kind, device, threaded))
-        return self.lanes[-1]
+        self.lanes = [Lane(*lane) for lane in first_lanes]
 
     def lane(self, number, condition=None):
         return pick(number, list(filter(condition or self.runs, self.lanes)))
@@ -297,12 +286,13 @@ class SloppyProgram(CheckedProgram):
             if len(self.lanes) > 2:
                 self.close_lane(lane)
             if len(self.lanes) < MOST_LANES:
-                self.overtake(self.add_lane(*new or (lane.kind, lane.device, bool(lane.thread))), size)
+                self.lanes.append(Lane(*new or (lane.kind, lane.device, bool(lane.thread))))
+                self.overtake(self.lanes[-1], size)
 
     @step(0.5, kind=LANES, size=SIZES, count=range(2, 7), finish=OFTEN)
     def run_tasks_on_streams_of_their_own(self, kind, size, count, finish):
         for _ in range(count):
-            lane = self.add_lane(*kind)
+            self.lanes.append(lane := Lane(*kind))
             if not self.runs(lane):
                 return
             if self.may_allocate(lane) and (array := self.new_array(lane, size)):
@@ -455,15 +445,14 @@ def run(script, make_pools, room):
 
 
 def run_on_cupys_pool(script, fullness):
-    """Gives its outcome and its room. A "full" GPU has little more than it takes, and a "short" one makes it trim."""
-    outcome, room = run(script, cupys_pools, Room()), Room()
-    if fullness != "roomy" and not outcome.faults:
-        room = Room(tuple(peak + SMALL_PAGES for peak in outcome.peaks))
-    if fullness == "short" and not outcome.faults:
-        room = Room(tuple(max(peak * 2 // 3 // PAGE, 1) * PAGE for peak in outcome.peaks), short=True)
-        outcome = run(script, cupys_pools, room)
-        room.optional = outcome.refused
-    return outcome, room
+    """Gives its outcome and its room, which is ample, or a share of the most that it takes with ample room."""
+    share = {"roomy": None, "full": 1, "short": 2 / 3}[fullness]
+    outcome = run(script, cupys_pools, Room())
+    if share is None or outcome.faults:
+        return outcome, Room()
+    room = Room(tuple(max(int(peak * share) // PAGE, 1) * PAGE for peak in outcome.peaks), short=True)
+    outcome = run(script, cupys_pools, room)
+    return outcome, replace(room, optional=outcome.refused)
 
 
 def differences(script, make_pools, theirs, room):
@@ -472,8 +461,6 @@ def differences(script, make_pools, theirs, room):
     found = list(ours.faults)
     if refused := ours.refused - theirs.refused:
         found.append(f"out of memory in step {min(refused)[0]}, for {min(refused)[-1]} bytes of {room.sizes}")
-    # cuMemFree waits, so a pool of plain chunks that has taken more than CuPy's cannot get it back without a wait.
-    must_release = ours.backend == "malloc" and room.sizes != Room.sizes
-    if not must_release and (hangs := {hang for hang in ours.hangs - theirs.hangs if hang[0] not in ours.trims}):
+    if hangs := {hang for hang in ours.hangs - theirs.hangs if hang[0] not in ours.trims}:
         found.append("a hang in step {}, behind the receive on GPU {}".format(*min(hangs)))
     return found

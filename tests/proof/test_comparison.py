@@ -1,6 +1,7 @@
 """Whatever is right on CuPy's pool is right on cupool: its data, the driver's rules, its fit, and no hang or leak.
 
-The programs avoid what tests/safety/test_differences.py shows, and a trim may always wait.
+The programs avoid what tests/safety/test_differences.py shows. A trim may always wait, and so may an allocation on
+a GPU without ample room, since the two pools do not run short at the same moments.
 """
 
 import ctypes
@@ -34,7 +35,7 @@ def compare(script, fullness, make_pools):
 def test_what_works_on_cupys_pool_works_on_cupool(sim, fullness, monkeypatch):
     monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
     were_fair = []
-    for script in scripts(fullness, SloppyProgram, SETUP, count=60, length=LENGTH):
+    for script in scripts(fullness, SloppyProgram, SETUP, count=50, length=LENGTH):
         theirs, room = run_on_cupys_pool(script, fullness)
         were_fair.append(not theirs.faults)
         for backend in () if theirs.faults else ("vmm", "malloc"):

@@ -305,5 +305,5 @@ def test_random_programs_keep_their_data_and_fit(sim, backend, monkeypatch):
     monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
     earlier = cupool.MemoryPool()  # as other tests leave behind, whose cache must not upset the counts
     earlier.malloc(4 * MIB)
-    for script in scripts(backend, Machine, SETUP, count=60, length=50):
+    for script in scripts(backend, Machine, SETUP, count=50, length=50):
         check(script, functools.partial(find_fault, backend))

@@ -117,6 +117,19 @@ def test_a_trim_during_another_threads_capture_is_not_lost(sim, pool):
     assert values(array) == {7}
 
 
+def test_a_trim_that_a_capture_put_off_spares_what_was_freed_after_it(pool):
+    """CuPy's pool trims at once, while the graph's workspace is still live."""
+    worker, box = stream(), [in_a_thread(empty, 8 * M)]
+    empty(64 * M)
+    with capturing(worker) as launchers:
+        box[0].data.memset_async(5, 8 * M, worker)
+        pool.free_all_blocks()
+        in_a_thread(box.clear)
+    launchers[0](worker)
+    worker.synchronize()
+    assert pool.total_bytes() == 8 * M
+
+
 def test_another_threads_capture_does_not_stop_a_stream_from_reusing_its_memory(pool):
     worker = stream()
     with ThreadPoolExecutor(1) as thread:

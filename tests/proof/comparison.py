@@ -5,8 +5,8 @@ They are as sloppy as that pool allows. They lean on its rules, though never on 
 - Freed memory goes only to the stream that allocated it, or to a later stream with the same handle. So an array may be
   dropped while other streams, other GPUs or graphs still use it, as long as its stream is ordered after them before
   that writes to a new array. What a stream must still wait for is its *debt*.
-- A trim waits for the GPU, and for the peers that have access to it. While there is room nothing else waits, so a stream
-  may be blocked for the whole program, as by a receive that no peer has matched.
+- A trim waits for the GPU, and for the peers that have access to it. While there is room nothing else waits, so a
+  stream may be blocked for the whole program, as by a receive that no peer has matched.
 - An array may be dropped anywhere: under any stream, in any thread, in a host callback, or by the collector in one.
 """
 

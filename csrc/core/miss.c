@@ -50,7 +50,7 @@ static cp_status take_finished(cp_pool *pool, cp_block *block) {
     if (order->on_host) {
         CP_FOR_EACH_OWNER (each, &order->owners) gained |= cp_order_poll(order, each, owner->stream);
     } else if (owner->stream) {
-        gained |= cp_order_inherit(order, owner);
+        gained |= cp_order_inherit(order, owner, false);
         gained |= cp_order_poll(order, owner, owner->stream);
     }
     return gained ? try_cache(pool, block) : CP_NOT_CACHED;
@@ -180,11 +180,13 @@ static cp_status place_during_capture(cp_pool *pool, cp_block *block) {
         status = place(pool, block);
     }
     if (status != CP_NO_MEMORY) return status;
-    if (cp_backing_of(pool)->kind != CP_VMM) {
-        CP_TRY(cp_pool_release(pool, 0, UINT64_MAX, NULL)); /* a plain chunk's release waits by itself */
-        return place(pool, block);
-    }
-    return cp_pool_wait_beside_capture(pool) ? status : place_with_all_streams_memory(pool, block);
+    bool waited = pool->device >= 0 && !cp_pool_wait_beside_capture(pool);
+    if (waited) status = place_with_all_streams_memory(pool, block);
+    if (status != CP_NO_MEMORY || cp_backing_of(pool)->kind == CP_VMM) return status;
+    /* A plain chunk's release waits by itself, but for no other device that lacks peer access. */
+    bool alone = pool->device < 0 || !(pool->order.devices & ~cp_bit(pool->device));
+    CP_TRY(cp_pool_release(pool, 0, alone ? UINT64_MAX : pool->order.done, NULL));
+    return place(pool, block);
 }
 
 /* Chunks of the wrong sizes, or the driver's limit on mappings or addresses, may be all that is in the way. */
@@ -208,7 +210,9 @@ static cp_status place_after_waiting(cp_pool *pool, cp_block *block) {
         if (status == CP_CAPTURING) {
             status = place_during_capture(pool, block);
         } else if (!status) {
-            status = place_with_all_streams_memory(pool, block);
+            /* A block that is cut from another stream's plain chunk would pin all of it. */
+            status = cp_backing_of(pool)->kind == CP_MALLOC ? place_after_releasing(pool, block) : CP_NO_MEMORY;
+            if (status == CP_NO_MEMORY) status = place_with_all_streams_memory(pool, block);
             if (status == CP_NO_MEMORY) status = place_after_releasing(pool, block);
         }
         if (tick == pool->order.tick) break;
@@ -229,7 +233,10 @@ static cp_status place_on_host(cp_pool *pool, cp_block *block, uint64_t budget) 
  * again each time that its host memory has grown by a quarter. */
 static cp_status place_when_short(cp_pool *pool, cp_block *block, cp_attempt attempt) {
     uint64_t overflow = pool->placer.policy.overflow;
-    cp_status status = take_pending(pool, block, 0);
+    bool may_inherit = block->owner->stream && !pool->order.on_host && !block->capture;
+    cp_status status =
+        may_inherit && cp_order_inherit(&pool->order, block->owner, true) ? try_cache(pool, block) : CP_NOT_CACHED;
+    if (status == CP_NOT_CACHED) status = take_pending(pool, block, 0);
     if (status == CP_NOT_CACHED) status = place_new(pool, block, false);
     bool known = pool->known_overflow && !cp_order_waiting_bytes(&pool->order, block->owner, 0);
     if (status == CP_NO_MEMORY && known) status = place_on_host(pool, block, CP_MIN(pool->known_overflow, overflow));

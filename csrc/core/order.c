@@ -121,10 +121,11 @@ cp_status cp_order_follow(cp_order *order, cp_owner *owner) {
     return CP_OK;
 }
 
-static bool has_finished(cp_stream *destroyed) {
+/* With a `follower`, it is enough that this can be made to wait for the stream's work. */
+static bool has_finished(cp_stream *destroyed, cp_stream *follower) {
     cp_marker *marker = NULL;
-    bool finished =
-        cp_stream_cover(destroyed, UINT64_MAX, false, &marker) && (!marker || cp_marker_is_complete(marker));
+    bool finished = cp_stream_cover(destroyed, UINT64_MAX, false, &marker) &&
+                    (!marker || cp_marker_is_complete(marker) || (follower && !cp_stream_follow(follower, marker)));
     cp_marker_drop(marker);
     return finished;
 }
@@ -142,11 +143,11 @@ static void inherit_pending(cp_order *order, cp_owner *owner, cp_owner *old) {
 
 /* CuPy's pool gives a new stream this memory at once. Without it, a program that makes a stream for each task would
  * strand each task's memory until much of it lay idle. */
-bool cp_order_inherit(cp_order *order, cp_owner *owner) {
+bool cp_order_inherit(cp_order *order, cp_owner *owner, bool may_follow) {
     uint64_t before = owner->list.bytes;
     for (cp_owner *old = cp_owners_predecessor(&order->owners, owner); old;) {
         if (!old->stream->destroyed || old->stream->foreign || old->epoch < cp_graph_horizon()) break;
-        bool finished = has_finished(old->stream);
+        bool finished = has_finished(old->stream, may_follow ? owner->stream : NULL);
         if (finished) inherit_pending(order, owner, old);
         if (!finished && !old->stream->marked && old->list.bytes) cp_order_fence_up_to(order, old->last_free);
         cp_heap_transfer(&order->space->heap, &old->list, finished ? UINT64_MAX : order->done, &owner->list);

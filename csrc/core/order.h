@@ -53,9 +53,9 @@ bool cp_order_collect_graphs(cp_order *order);
 bool cp_order_poll(cp_order *order, cp_owner *owner, const cp_stream *caller);
 /* Makes the owner's stream wait for the users of its oldest pending block, and frees that. */
 cp_status cp_order_follow(cp_order *order, cp_owner *owner);
-/* Gives the owner the memory of destroyed streams that had its handle: once their work has finished. It
- * follows the users of their pending blocks. */
-bool cp_order_inherit(cp_order *order, cp_owner *owner);
+/* Gives the owner the memory of destroyed streams that had its handle, once their work has finished. With `may_follow`,
+ * its stream is made to wait for that work instead. It always follows the users of their pending blocks. */
+bool cp_order_inherit(cp_order *order, cp_owner *owner, bool may_follow);
 
 /* Records a fence for all frees so far. */
 cp_status cp_order_record_fence(cp_order *order);

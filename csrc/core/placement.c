@@ -54,16 +54,22 @@ static cp_status take(cp_placer *placer, cp_span *range, cp_block *block) {
     return take_at(&placer->space, range, address, block);
 }
 
+/* A block that is cut from another stream's plain chunk pins all of it. */
+static bool would_pin_much(const cp_space *space, const cp_span *range, uint64_t size) {
+    return space->backing.kind == CP_MALLOC && range->list == &space->idle &&
+           range->size > 2 * size + space->backing.page;
+}
+
 cp_status cp_place_cached(cp_placer *placer, const cp_request *request, cp_block *block) {
     cp_space *space = &placer->space;
     cp_zone zone = cp_zone_of(request->size);
     cp_span *range = best_fit(request, zone, request->size);
-    if (range) return take(placer, range, block);
+    if (range && !would_pin_much(space, range, request->size)) return take(placer, range, block);
     if (zone != CP_LARGE && cp_policy_keeps_small_apart(&placer->policy, space, zone, placer->live + request->size))
         return CP_NOT_CACHED;
     /* The rest of the page that small blocks are filling is not for a large one. */
     range = fit_in_any_zone(request, CP_MAX(request->size, zone == CP_LARGE ? space->backing.page : 0));
-    if (range) return take(placer, range, block);
+    if (range && !would_pin_much(space, range, request->size)) return take(placer, range, block);
     cp_run run = zone == CP_LARGE && space->lanes.count ? cp_run_find(space, &placer->runs, request) : (cp_run){0};
     return run.alias ? cp_run_take(space, run, block) : CP_NOT_CACHED;
 }

@@ -136,9 +136,12 @@ cp_status cp_pool_wait(cp_pool *pool) {
 }
 
 cp_status cp_pool_wait_beside_capture(cp_pool *pool) {
-    uint64_t tick = pool->order.tick;
+    uint64_t tick = pool->order.tick, known = pool->order.devices, devices;
     begin_wait(pool);
-    return end_wait(pool, cp_wait_beside_capture(pool->device), tick);
+    cp_status status = cp_find_devices_to_await(pool->device, known, &devices);
+    CP_FOR_EACH_DEVICE (device, devices)
+        if (!status) status = cp_wait_beside_capture(device);
+    return end_wait(pool, status, tick);
 }
 
 cp_status cp_pool_wait_for_fence(cp_pool *pool) {

@@ -20,11 +20,9 @@ bool cp_is_reclaimable(cp_pool *pool, const cp_span *span) {
            may_release(&(release_rule){pool, UINT64_MAX, NULL}, span);
 }
 
-/* A graph that has been dropped lives until its launches have finished, so a wait may free its memory too. */
 bool cp_pool_has_free_chunk(cp_pool *pool, const cp_owner *only) {
-    if (pool->order.captured && !only) return true;
     CP_FOR_EACH_OWNER (owner, &pool->order.owners)
-        if ((!only || owner == only) && (owner->first_pending || (owner->graph && owner->list.bytes))) return true;
+        if (owner->first_pending && (!only || owner == only)) return true;
     return cp_space_find_free_chunk(cp_space_of(pool), 0, may_release, &(release_rule){pool, UINT64_MAX, only});
 }
 
@@ -51,8 +49,17 @@ cp_status cp_pool_shrink(cp_pool *pool, uint64_t keep, const cp_owner *only) {
     return status;
 }
 
+static bool graphs_hold_memory(const cp_order *order) {
+    CP_FOR_EACH_OWNER (owner, &order->owners)
+        if (cp_is_living_graph(owner) && owner->list.bytes) return true;
+    return order->captured != NULL;
+}
+
 static cp_status trim(cp_pool *pool, const cp_owner *only) {
-    cp_status status = cp_pool_shrink(pool, 0, only);
+    /* A graph that has been dropped lives until its launches have finished, so a wait may free its memory. */
+    bool for_graphs = !only && graphs_hold_memory(&pool->order) && !cp_pool_has_free_chunk(pool, NULL);
+    cp_status status = for_graphs ? cp_pool_wait(pool) : CP_OK;
+    if (!status) status = cp_pool_shrink(pool, 0, only);
     pool->owes_trim = status == CP_CAPTURING;
     if (status) return pool->owes_trim ? CP_OK : status;
     cp_policy_note_trim(&pool->placer.policy, pool->placer.live);

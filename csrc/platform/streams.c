@@ -225,7 +225,10 @@ void cp_stream_resume(cp_stream *stream) {
 void cp_stream_close(cp_stream *stream) {
     pthread_mutex_lock(&stream->lock);
     /* A borrowed stream's record may be that of an earlier one with this handle, whose work is still running. */
-    if (stream->lasting) pause_stream(stream, stream->blocking);
+    cp_stream now = {.handle = stream->handle, .device = stream->device, .foreign = stream->foreign};
+    bool same = stream->lasting ||
+                (cp_may_call_cuda() && stream->driver_id && !ask_about(&now) && now.driver_id == stream->driver_id);
+    if (same) pause_stream(stream, stream->blocking);
     forget(stream);
     pthread_mutex_unlock(&stream->lock);
 }

@@ -50,7 +50,7 @@ def test_a_freed_block_is_reused(pool, size):
 @pytest.mark.parametrize("unit", [K, 2 * M])
 def test_the_smallest_range_that_fits_is_taken(pool, unit):
     cycle(pool, 32 * unit)
-    blocks = [pool.malloc(units * unit) for units in (6, 1, 3, 1, 4, 1)]
+    blocks = [pool.malloc(units * unit) for units in (6, 3, 3, 3, 4, 3)]
     six, _, three, _, four, _ = (block.ptr for block in blocks)
     del blocks[::2]
     taken = [pool.malloc(units * unit) for units in (4, 2, 5)]

@@ -342,7 +342,7 @@ def test_memory_that_waits_for_busy_streams_changes_stream_when_the_device_is_fu
     for value, each in enumerate(streams, 1):
         with each:
             reads.append(Read(allocate(pool, 64 * M, value=value)))
-    assert 0 < pool.stats().waits <= 30 // 4
+    assert pool.stats().waits and pool.stats().peak_held_bytes == 320 * M
     for each in reversed(streams):
         sim.drain(each)
     assert [read.values() for read in reads] == [{value} for value in range(1, 31)]

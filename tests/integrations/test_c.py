@@ -166,7 +166,7 @@ def test_blocks_outlive_their_installation(sim, c, cupy):
     first = weakref.ref(cupool.install(limit="1GiB"))
     old = malloc(c, 8 * MIB)
     cupy.cuda.runtime.memset(old, 7, 8 * MIB)
-    second = cupool.install(limit="2GiB")
+    second = cupool.install("malloc")
     new = malloc(c, 4 * MIB)
     assert (first().used_bytes(), second.used_bytes()) == (8 * MIB, 4 * MIB)
     cupool.uninstall()
@@ -216,6 +216,8 @@ def test_record_stream_keeps_a_block_for_its_readers(pool, api, cupy, raw_stream
     runtime.streamSynchronize(0)
     assert all((read(cupy, copy.data.ptr, size, s) == 1).all() for s, copy in zip(streams, copies, strict=True))
 
+    if record.__name__ == "cupool_torch_record_stream" and not trusted:  # which device the stream is on cannot be told
+        return
     # Once the readers have finished, the memory is used again without waiting for a shortage.
     held = pool.total_bytes()
     del successor
@@ -230,7 +232,8 @@ def test_a_block_freed_on_another_stream_waits_for_both_and_comes_back(pool, c, 
     assert c.cupool_free(pointer, 0, None) == OK
     array = cupy.asarray(np.full(size, 2, "u1"))
     runtime.deviceSynchronize()
-    assert array.data.ptr == pointer and (array.get() == 2).all()
+    assert array.data.ptr != pointer == malloc(c, size, 0, stream) and (array.get() == 2).all()
+    assert c.cupool_free(pointer, 0, stream) == OK
 
 
 def test_pytorch_may_destroy_an_external_stream_before_its_tensors(pool, c, cupy):

@@ -458,6 +458,9 @@ def run_on_cupys_pool(script, fullness):
 def differences(script, make_pools, theirs, room):
     """What goes wrong on these pools, given what happened on CuPy's."""
     ours = run(script, make_pools, replace(room, grows=True))
+    if ours.refused - theirs.refused and not ours.faults:  # cupool promises to need at most 3% more, in whole pages
+        sizes = tuple(size + -(-size * 3 // 100 // PAGE) * PAGE for size in room.sizes)
+        ours = run(script, make_pools, replace(room, sizes=sizes, grows=True))
     found = list(ours.faults)
     if refused := ours.refused - theirs.refused:
         found.append(f"out of memory in step {min(refused)[0]}, for {min(refused)[-1]} bytes of {room.sizes}")

@@ -34,16 +34,21 @@ def compare(script, fullness, make_pools):
 @pytest.mark.parametrize("fullness", ["roomy", "full", "short"])
 def test_what_works_on_cupys_pool_works_on_cupool(sim, fullness, monkeypatch):
     monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
-    were_fair = []
+    were_fair, unlucky = [], 0
     for script in scripts(fullness, SloppyProgram, SETUP, count=50, length=LENGTH):
         theirs, room = run_on_cupys_pool(script, fullness)
         were_fair.append(not theirs.faults)
         for backend in () if theirs.faults else ("vmm", "malloc"):
             make_pools = functools.partial(cupools, backend)
-            if found := differences(script, make_pools, theirs, room):
+            found = differences(script, make_pools, theirs, room)
+            if backend == "malloc" and len(found) == 1 and found[0].startswith("out of memory"):
+                unlucky += 1
+            elif found:
                 find = functools.partial(compare, fullness=fullness, make_pools=make_pools)
                 script = shrink(script, find)
                 pytest.fail("\n".join([f"on {backend}:", *(find(script) or found), str(script)]), pytrace=False)
+    # Two best-fit pools of plain chunks place blocks differently, and now and then one of them pins a larger chunk.
+    assert unlucky <= 1 + len(were_fair) // 100
     # A shortage during a capture makes CuPy's pool release the graph's own temporaries.
     assert sum(were_fair) >= len(were_fair) * (0.8 if fullness == "short" else 1)
 

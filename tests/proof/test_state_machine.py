@@ -5,7 +5,8 @@ The fit that is demanded: a request is granted if its whole pages fit beside the
 - On `vmm`, that is the 2 MiB pages under the blocks in use. Free pages can be mapped anywhere, and these programs let
   the pool compact the chunks that are partly free.
 - On the other backends it is the driver's allocations under those blocks, which can only be released whole.
-- A block is in use while it is live, and while a graph exists during whose capture it was allocated or freed.
+- A block is in use while it is live, and while a graph exists during whose capture it was allocated or freed. A
+  dropped graph on another GPU exists until its launch has run, since a shortage need not wait for that GPU.
 - A pool that has overflowed leaves 1/64 of the device to kernels.
 
 A capture allows no wait for the GPU. So during one, a dropped graph exists if its launch had not run by the start, and
@@ -83,8 +84,11 @@ class MeasuredProgram(Program):
         super().launch(graph, lane)
         self.last_launches[graph] = lane.mark()
 
+    def running_graphs(self):
+        return {graph for graph, event in self.last_launches.items() if not event.done}
+
     def begin_capture(self, lane, mode):
-        self.still_running = {graph for graph, event in self.last_launches.items() if not event.done}
+        self.still_running = self.running_graphs()
         super().begin_capture(lane, mode)
 
     def close(self):
@@ -94,7 +98,8 @@ class MeasuredProgram(Program):
     def bytes_in_use(self, device):
         by_page = self.backend == "vmm" and not self.capture
         extents = set().union(*map(pages_under if by_page else chunks_under, self.blocks_on(device)))
-        existing = {*self.graphs, *(self.still_running if self.capture else ())}
+        running = self.still_running if self.capture else self.running_graphs()
+        existing = {*self.graphs, *(graph for graph in running if self.capture or graph.lanes[0].device != device)}
         for graphs, home, pages, chunks in self.kept:
             if graphs & existing and (self.pinned or home == device):
                 extents |= pages if by_page else chunks

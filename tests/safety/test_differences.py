@@ -84,6 +84,16 @@ def test_a_second_generation_of_plain_chunks_must_be_released_on_a_full_gpu(sim,
     assert receive.was_awaited == on_cupool
 
 
+# Fit
+
+
+@pytest.mark.parametrize("pool", ["cupy", "malloc"], indirect=True)
+def test_a_tiny_array_takes_a_page_of_its_own_beside_a_plain_chunk_with_room(pool, on_cupool):
+    empty(10 * M)
+    _arrays = empty(8 * M), empty(1)
+    assert pool.total_bytes() == (12 if on_cupool else 10) * M
+
+
 # Programs that use an array after its free, and are saved by where CuPy's pool happens to put things
 
 

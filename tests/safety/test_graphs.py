@@ -141,8 +141,9 @@ def test_another_threads_capture_does_not_stop_a_stream_from_reusing_its_memory(
 
 
 @pytest.mark.parametrize("driver", [12040, 13000])
-def test_a_capture_can_have_the_memory_of_its_warm_up_on_a_full_gpu(sim, pool, driver):
-    sim.configure(capacity=sim.held_bytes() + 1024 * M, driver_version=driver)
+@pytest.mark.parametrize("room", [600 * M, 1024 * M], ids=["to the last byte", "too full for two"])
+def test_a_capture_can_have_the_memory_of_its_warm_up_on_a_full_gpu(sim, pool, driver, room):
+    sim.configure(capacity=sim.held_bytes() + room, driver_version=driver)
     empty(600 * M)
     with stream() as worker, capturing(worker):
         empty(600 * M)

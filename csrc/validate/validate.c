@@ -34,20 +34,27 @@ const char *cp_heap_check(const cp_heap *heap) {
     }
 }
 
+static bool add_up_class(const cp_free_list *list, cp_zone zone, const cp_node *node, uint64_t *bytes) {
+    if (!node) return true;
+    const cp_span *range = CP_RECORD(node, cp_span, by_size);
+    *bytes += range->size;
+    return range->list == list && range->zone == zone && add_up_class(list, zone, node->left, bytes) &&
+           add_up_class(list, zone, node->right, bytes);
+}
+
+/* It follows the bitmaps. A range that they hide is one that cp_heap_check cannot find. */
 const char *cp_list_check(const cp_free_list *list) {
     uint64_t bytes = 0;
     for (cp_zone zone = 0; zone < CP_ZONES; zone++) {
         const struct cp_index *index = &list->zones[zone];
-        for (unsigned bin = 0; bin < CP_ROWS * CP_COLUMNS; bin++) {
-            uint32_t columns = index->columns[bin / CP_COLUMNS];
-            bool column_set = columns >> bin % CP_COLUMNS & 1, row_set = index->rows >> bin / CP_COLUMNS & 1;
-            if (column_set != (index->classes[bin] != NULL) || row_set != (columns != 0))
-                return "a bitmap disagrees with its classes";
-        }
-        for (const cp_span *range = cp_list_descend(list, zone, NULL); range;
-             range = cp_list_descend(list, zone, range)) {
-            if (range->list != list || range->zone != zone) return "a list holds a span that is not its own";
-            bytes += range->size;
+        for (uint32_t rows = index->rows; rows; rows &= rows - 1) {
+            int row = __builtin_ctz(rows);
+            if (!index->columns[row]) return "a bitmap shows a row that is empty";
+            for (uint32_t columns = index->columns[row]; columns; columns &= columns - 1) {
+                const cp_node *root = index->classes[row * CP_COLUMNS + __builtin_ctz(columns)];
+                if (!root) return "a bitmap shows a class that is empty";
+                if (!add_up_class(list, zone, root, &bytes)) return "a list holds a span that is not its own";
+            }
         }
     }
     return bytes == list->bytes ? NULL : "a list's bytes are miscounted";
@@ -93,11 +100,12 @@ static const char *check_chunks(const cp_space *space) {
     for (const cp_chunk *chunk = backing->discarded_chunks; chunk; chunk = chunk->next)
         held[cp_is_on_host(chunk)] += chunk->size;
     if (held[0] != backing->held || held[1] != backing->host_held) return "the bytes held are not those of the chunks";
+    const cp_chunk *chunk = NULL;
     CP_FOR_EACH_SPAN (span, &space->heap) {
         if (span->is_edge || cp_is_hole(space, span)) continue;
         mapped += span->size;
         for (uint64_t at = span->address; at < cp_end(span);) {
-            const cp_chunk *chunk = cp_chunk_at(backing, at);
+            if (!chunk || at - chunk->address >= chunk->size) chunk = cp_chunk_at(backing, at);
             if (!chunk) return "a span in use has no chunk under it";
             if (cp_is_on_host(chunk) != (span->zone == CP_ON_HOST)) return "a span's zone is not where its chunk is";
             at = cp_chunk_end(chunk);
@@ -109,24 +117,25 @@ static const char *check_chunks(const cp_space *space) {
 
 /* Blocks */
 
-/* The home of the byte that `address` in the block's lane shows, and how many bytes follow it in that chunk. */
-static uint64_t resolve(const cp_block *block, uint64_t address, uint64_t *length) {
+/* The home of the byte that `address` in the block's lane shows, and how many bytes follow it in that chunk. It looks
+ * from `*alias` on, and moves that along. */
+static uint64_t resolve(const cp_block *block, const cp_mapping **alias, uint64_t address, uint64_t *length) {
     *length = block->size;
     if (!block->lane) return address;
-    const cp_mapping *alias = block->lane->first;
-    while (alias && cp_alias_end(alias) <= address) alias = alias->next_in_lane;
-    if (!alias || alias->address > address) return 0;
-    *length = cp_alias_end(alias) - address;
-    return alias->chunk->address + (address - alias->address);
+    while (*alias && cp_alias_end(*alias) <= address) *alias = (*alias)->next_in_lane;
+    if (!*alias || (*alias)->address > address) return 0;
+    *length = cp_alias_end(*alias) - address;
+    return (*alias)->chunk->address + (address - (*alias)->address);
 }
 
 /* Spans never overlap, and each has one block. So if every block's addresses lead to its own pieces, no byte is in two
  * blocks, through any alias. */
 static const char *check_pieces(const cp_block *block, size_t *pieces) {
     uint64_t at = block->address, length;
+    const cp_mapping *alias = block->lane ? block->lane->first : NULL;
     for (const cp_span *piece = block->pieces; piece; piece = piece->next_piece, ++*pieces) {
         for (uint64_t home = piece->address; home < cp_end(piece); home += length, at += length) {
-            if (piece->block != block || resolve(block, at, &length) != home)
+            if (piece->block != block || resolve(block, &alias, at, &length) != home)
                 return "a block's addresses lead to bytes that are not its own";
             length = CP_MIN(length, cp_end(piece) - home);
         }

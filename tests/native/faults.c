@@ -1,296 +1,384 @@
-/* Runs one scenario again and again, with each driver call or host allocation of the core failing in turn.
- * Prints how many runs there were, and the names of the driver calls that were made to fail. */
+/* Runs a scenario again and again, with each driver call and host allocation of the core failing in turn.
+ *
+ * Arguments: the scenario, the backend, and a stride. Of the calls that only switch or identify the context, which are
+ * most, one in each stride is tried. It prints the name of each call that it has made to fail. */
 #include "harness.h"
 
-#define CAPACITY (48 * CP_MIB)
-enum { ANY = -1, HOST = -2, MOST_CALLS = 256 };
+#define PAGES(count) ((count) * CP_PAGE)
+#define SMALL_DEVICE PAGES(8)      /* its chunks have one page each */
+#define LARGE_DEVICE PAGES(1 << 13) /* and these up to eight */
+enum { MOST_CALLS = 4096, UNKNOWN_ERROR = 999 };
+
+typedef enum { ONCE, FOR_GOOD, SHORT_FOR_GOOD, ALL_FOR_GOOD } fault_kind;
 
 static struct {
-    int call; /* the simulator's number for it, ANY or HOST */
-    uint64_t left;
-    bool forever, fired, fired_in_capture;
+    size_t nth; /* from 1; 0 for none */
+    fault_kind kind;
+    const char *call; /* NULL until it has fired */
+    bool lifted;      /* the driver works for now */
 } fault;
 
+static const char *census[MOST_CALLS];
+static size_t calls;
 static cp_backend backend;
 static cp_registry *registry;
 static cp_pool *pool;
 static read_log *reads;
-static uint64_t live_bytes, count_on_entry, host_allocations, made_by_core[MOST_CALLS];
-static bool tallying, capturing, relocating;
-static int calls;
+static cp_stream_name first, second, borrowed;
+static uint64_t live_bytes;
+static bool rehearsing, saw_unmapped;
 
-/* The core's only source of host memory. */
-void *__real_aligned_alloc(size_t alignment, size_t size);
-void *__wrap_aligned_alloc(size_t alignment, size_t size) {
-    uint64_t nth = ++host_allocations - count_on_entry;
-    bool due = fault.call == HOST && fault.left && (fault.forever ? nth >= fault.left : nth == fault.left);
-    return due ? NULL : __real_aligned_alloc(alignment, size);
+/* Failing */
+
+static bool is_one_of(const char *call, const char *names) {
+    const char *found = strstr(names, call);
+    return found && found[strlen(call)] == ' ';
 }
 
-static uint64_t count_calls(void) {
-    if (fault.call == HOST) return host_allocations;
-    uint64_t count = fault.call == ANY ? 0 : cusim_call_count(fault.call);
-    for (int call = 0; fault.call == ANY && call < calls; call++) count += cusim_call_count(call);
-    return count;
+static bool keeps_failing(const char *call) {
+    if (!fault.call || fault.kind == ONCE) return false;
+    return call == fault.call || (fault.kind == ALL_FOR_GOOD && call != HOST_ALLOCATION);
 }
 
-/* Only the core's own calls fail. It is entered with another device current, so that it has to switch. */
-static void enter_core(void) {
-    if (backend != CP_PINNED) use_device(1);
-    /* With no spare records, every place that may need one has to allocate. */
-    while (fault.call == HOST && pool && pool->heap.spares) cp_heap_new_record(&pool->heap);
-    for (int call = 0; tallying && call < calls; call++) made_by_core[call] -= cusim_call_count(call);
+static int decide(const char *call) {
+    if (fault.lifted) return 0;
+    CHECK(calls < MOST_CALLS); /* so an endless loop is no hang */
+    if (!fault.nth) census[calls] = call;
+    if (++calls == fault.nth) fault.call = call;
+    if (calls != fault.nth && !keeps_failing(call)) return 0;
+    return fault.kind == SHORT_FOR_GOOD ? CU_OUT_OF_MEMORY : UNKNOWN_ERROR;
+}
+
+/* Whether the fault can keep the core from undoing what that call undoes. */
+static bool excuses(const char *call) {
+    return fault.call && fault.kind != ONCE && (fault.kind == ALL_FOR_GOOD || !strcmp(fault.call, call));
+}
+
+static void before_call(void) {
     cp_fail(CP_OK, "%s", "");
-    count_on_entry = count_calls();
-    if (fault.call != HOST) OK(cusim_fail(cusim_call_name(fault.call), fault.left, fault.forever, 0));
+    /* With no spare records, every step that may need one has to allocate. */
+    cp_heap *heap = pool ? &cp_space_of(pool)->heap : NULL;
+    while (heap && heap->spares) cp_heap_new_record(heap);
 }
 
-static void check_thread_was_restored(bool excused) {
+static void check_thread_was_restored(void) {
     CUdevice device;
     CUcontext context;
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
     OK(cuThreadExchangeStreamCaptureMode(&mode));
+    CHECK(mode == CU_STREAM_CAPTURE_MODE_GLOBAL || excuses("cuThreadExchangeStreamCaptureMode"));
     OK(cuCtxGetDevice(&device));
-    CHECK(excused || (mode == CU_STREAM_CAPTURE_MODE_GLOBAL && device == (backend != CP_PINNED)));
+    CHECK(device == 0 || (fault.call && fault.kind == ALL_FOR_GOOD));
+    if (!excuses("cuCtxPopCurrent")) return;
     while (!cuCtxGetCurrent(&context) && context) OK(cuCtxPopCurrent_v2(&context));
     use_device(0);
 }
 
-static cp_status leave_core(cp_status status) {
-    uint64_t made = count_calls() - count_on_entry;
-    bool fired = fault.left && made >= fault.left, first = fired && !fault.fired;
-    if (fault.call != HOST) OK(cusim_fail(cusim_call_name(fault.call), 0, false, 0));
-    for (int call = 0; tallying && call < calls; call++) made_by_core[call] += cusim_call_count(call);
-    if (fault.left) fault.left = fired ? fault.forever : fault.left - made;
-    fault.fired |= fired;
-    fault.fired_in_capture |= fired && capturing;
-    CHECK(!status || (status != CP_CAPTURING && *cp_error()));
-    CHECK(!status || fault.fired);
-    check_thread_was_restored(fired && fault.forever);
-    if (first && pool) check_pool(pool);
+static cp_status after_call(cp_status status) {
+    CHECK(!status || fault.call);
+    CHECK(!status || *cp_error());
+    check_thread_was_restored();
+    if (!pool || !(fault.call || rehearsing)) return status;
+    check_pool(pool);
+    CHECK(counters_of(pool).live_bytes == live_bytes);
     return status;
 }
 
-#define CORE(call) (enter_core(), leave_core(call))
+#define CORE(call) (before_call(), after_call(call))
 
-static block take(cp_stream stream, uint64_t size) {
-    cp_span *span = NULL;
-    if (CORE(cp_registry_pool(registry, 0, &pool))) return (block){0};
-    enter_core();
-    span = cp_pool_try_allocate(pool, size, stream.handle, 0);
-    cp_status status = span ? CP_OK : cp_pool_allocate(pool, size, &stream, 0, CP_LAST_TRY, &span);
-    /* While a capture is open, memory cannot be released to make a larger piece. */
-    leave_core(capturing && status == CP_NO_MEMORY ? CP_OK : status);
-    block taken = block_of(status ? NULL : span, size);
-    if (!status) live_bytes += span->size;
-    fill(taken, stream, backend == CP_PINNED);
+/* The steps of a program that carries on past any error */
+
+static bool start(uint64_t capacity, uint64_t overflow) {
+    SET_OPTION(capacity, capacity);
+    cp_options options = options_for(backend);
+    options.overflow = overflow;
+    if (backend == CP_MANAGED || backend == CP_PINNED) options.limit = capacity;
+    cp_registry_configure(registry, &options);
+    return CORE(cp_registry_pool(registry, 0, &pool)) == CP_OK;
+}
+
+static block take(cp_stream_name stream, uint64_t size) {
+    before_call();
+    block taken = allocate(pool, stream, size);
+    live_bytes += cp_round_up(taken.size, CP_ALIGNMENT);
+    after_call(taken.status);
     queue_read(reads, taken, stream);
     return taken;
 }
 
-static void drop(block block, cp_stream stream) {
-    if (!block.span) return;
+static void drop(block block, cp_stream_name stream) {
     queue_read(reads, block, stream);
-    live_bytes -= block.span->size;
-    enter_core();
-    if (!cp_pool_try_free(pool, block.span, stream.handle)) cp_pool_free(pool, block.span, &stream, 1);
-    leave_core(CP_OK);
-    CHECK(pool->counters.live_bytes == live_bytes);
+    live_bytes -= cp_round_up(block.size, CP_ALIGNMENT);
+    CORE((release(pool, block, stream), CP_OK));
 }
 
-static void share(block block, cp_stream owner, cp_stream reader) {
-    if (!block.span || CORE(cp_pool_record(pool, block.span, 0, &reader))) return;
+static void use(cp_stream_name stream, uint64_t size) { drop(take(stream, size), stream); }
+
+static void share(block block, cp_stream_name owner, cp_stream_name reader) {
+    if (!block.record || CORE(cp_pool_record(pool, block.record, 0, reader, false))) return;
     order_after(reader, owner);
     queue_read(reads, block, reader);
 }
 
-static void trim(const uintptr_t *stream) {
-    if (pool) CORE(cp_pool_trim(pool, stream));
-}
+static void trim(const uintptr_t *stream) { CORE(cp_pool_trim(pool, stream)); }
 
-static CUgraphExec capture(cp_stream stream, block input, block *output) {
-    if (pool) CORE((cp_pool_poll(pool), CP_OK));
-    if (CORE(cp_capture_begin(stream.handle, 0))) {
-        drop(input, stream);
-        return NULL;
-    }
-    OK(cuStreamBeginCapture_v2(handle_of(stream), CU_STREAM_CAPTURE_MODE_GLOBAL));
-    capturing = true;
-    drop(take(stream, 4000), stream);
-    drop(input, stream);
-    *output = take(stream, 20 * CP_MIB); /* only a busy stream has this much */
-    trim(NULL);
-    capturing = false;
-    CUgraphExec graph = end_capture(stream);
-    CHECK(graph);
-    return graph;
-}
+/* Scenarios */
 
-static void scenario(cp_stream first, cp_stream second, cp_stream foreign) {
-    cp_stream legacy = {0}, per_thread = {.handle = CU_STREAM_PER_THREAD_HANDLE}, any_stream = {.any_stream = true};
+static void streams(void) {
     int version, devices;
     cp_survey survey;
     CORE(cp_driver_describe(&version, &devices));
-    block kept = take(legacy, 1000), shared = take(first, 8 * CP_MIB), fenced = take(foreign, 8 * CP_MIB);
+    if (!start(SMALL_DEVICE, 0)) return;
+    block kept = take(LEGACY, 1000), shared = take(first, PAGES(2));
     share(shared, first, second);
+    share(shared, first, borrowed);
     drop(shared, first);
-    drop(take(per_thread, 3000), per_thread);
-    OK(cusim_drain_stream(handle_of(second)));
-    drop(take(second, 16 * CP_MIB), second); /* a chunk moves past the fence */
-    drop(fenced, foreign);
-    drop(take(first, 40 * CP_MIB), first); /* short of memory */
-    if (pool) CORE(cp_pool_survey(pool, &survey));
+    use(borrowed, PAGES(1));
+    use(PER_THREAD, 3000);
+    shared = take(first, PAGES(3));
+    order_after(second, first);
+    drop(shared, second);
+    use(first, PAGES(4)); /* it must follow the other streams */
+    finish(first);
+    use(second, PAGES(7)); /* and this one must wait for the device */
+    use(ANY_STREAM, 2000);
+    CORE(cp_pool_survey(pool, &survey));
+    trim(&second.handle);
+    drop(kept, LEGACY);
+}
+
+static void graphs(void) {
+    if (!start(SMALL_DEVICE, 0)) return;
+    block input = take(second, 2000);
+    use(first, PAGES(6));
+    if (backend == CP_PINNED) finish(first);
+    if (CORE(begin_capture(second, CU_STREAM_CAPTURE_MODE_GLOBAL, 0))) {
+        drop(input, second);
+        return;
+    }
+    use(second, 4000);
+    drop(input, second);
+    block output = take(second, PAGES(2)); /* only a busy stream has this much */
     trim(NULL);
-
-    block input = take(second, 2000), output = {0};
-    drop(take(first, 30 * CP_MIB), first);
-    CUgraphExec graph = capture(second, input, &output);
-    drop(take(any_stream, 2000), any_stream);
-    trim(&first.handle);
-    block later = take(first, 2000);
-    OK(cusim_drain_stream(handle_of(first)));
-    if (graph) OK(cuGraphLaunch(graph, handle_of(second)));
-    if (graph) OK(cuGraphExecDestroy(graph));
+    CUgraphExec graph = end_capture(second);
+    CHECK(graph);
+    after_call(CP_OK);
+    block later[] = {take(second, 2000), take(first, 4000)};
+    finish(first);
+    OK(cuGraphLaunch(graph, handle_of(second)));
+    OK(cuGraphExecDestroy(graph));
     drop(output, second);
-    OK(cusim_drain_stream(handle_of(second)));
-    drop(later, first);
-    drop(kept, legacy);
+    finish(second);
+    drop(later[0], second);
+    drop(later[1], first);
 }
 
-static void read_all(const block *blocks, int count, cp_stream stream) {
+/* Memory that changes stream while there is room: to a new stream with the same handle, and when much lies idle. */
+static void idle_memory(void) {
+    if (!start(LARGE_DEVICE, 0)) return;
+    cp_stream_name passing = new_stream(LASTING);
+    block shared = take(passing, PAGES(1));
+    share(shared, passing, second);
+    use(passing, PAGES(1));
+    drop(shared, passing);
     cusim_drain();
-    for (int i = 0; i < count; i++) queue_read(reads, blocks[i], stream);
+    destroy_stream(passing);
+    passing = new_stream(LASTING);
+    use(passing, PAGES(2));
+    CHECK(fault.call || counters_of(pool).held_bytes == PAGES(2));
+    use(first, PAGES(128));
+    cusim_drain();
+    use(second, PAGES(4));
+    CHECK(fault.call || counters_of(pool).held_bytes == PAGES(130));
+    destroy_stream(passing);
 }
 
-/* Whatever fails, every live byte is read back after each step. */
-static void relocation_scenario(cp_stream first, cp_stream second) {
-    block blocks[4];
-    uint64_t gained;
-    for (int i = 0; i < 2; i++) blocks[i] = take(first, 8 * CP_MIB);
-    for (int i = 0; i < 2; i++) drop(blocks[i], first);
-    for (int i = 0; i < 3; i++) blocks[i] = take(first, i == 1 ? 6 * CP_MIB : 2 * CP_MIB);
+static void lanes(void) {
+    if (!start(SMALL_DEVICE, 0)) return;
+    block pages[8];
+    for (int i = 0; i < 8; i++) pages[i] = take(first, PAGES(1));
+    for (int i = 0; i < 8; i += 2) drop(pages[i], first);
+    for (int count = 2; count <= 3; count++) { /* the second continues the lane */
+        block across = take(first, PAGES(count));
+        CHECK(fault.call || (across.record->lane && cp_space_of(pool)->lanes.count == 1));
+        drop(across, first);
+    }
+    pages[0] = take(first, PAGES(1));
+    SET_OPTION(max_mappings, 8 + 3); /* the old lane must go */
+    block across = take(first, PAGES(3));
+    SET_OPTION(max_mappings, 0);
+    trim(NULL);
+    drop(across, first);
+    drop(pages[0], first);
+    for (int i = 1; i < 8; i += 2) drop(pages[i], first);
+}
+
+/* Whatever has failed, every live byte can be read again, at the latest when the driver has relented. */
+static void check_move(cp_status status, const block *blocks, int count) {
+    if (counters_of(pool).needs_repair) {
+        CHECK(status == CP_UNMAPPED && fault.kind != ONCE);
+        CHECK(take(first, 1000).status);
+        saw_unmapped = fault.lifted = true;
+        CHECK(!counters_of(pool).needs_repair);
+        fault.lifted = false;
+    }
+    cusim_drain();
+    for (int i = 0; i < count; i++) queue_read(reads, blocks[i], first);
+    cusim_drain();
+    CHECK(!wrong_reads(reads));
+}
+
+/* Two chunks of four pages. The last of the three blocks lies in a lane, across a page of each. */
+static void scatter(block blocks[3]) {
+    block whole[] = {take(first, PAGES(4)), take(first, PAGES(4))};
+    for (int i = 0; i < 2; i++) drop(whole[i], first);
+    block head = take(first, PAGES(2));
+    blocks[0] = take(first, PAGES(1));
+    blocks[1] = take(first, PAGES(4));
+    drop(head, first);
+    blocks[2] = take(first, PAGES(3));
+    CHECK(fault.call || blocks[2].record->lane);
     drop(blocks[1], first);
-    blocks[1] = take(second, 4000);
-    if (!pool) return;
-    CORE(cp_pool_compact(pool, 1, &gained));
-    read_all(blocks, 3, second);
-    cp_pool_set_limit(pool, pool->backing.held); /* so the rest goes by way of the host */
-    CORE(cp_pool_compact(pool, UINT64_MAX, &gained));
-    CHECK(fault.fired || (gained && pool->space.copied_bytes && !pool->backing.host_held));
-    read_all(blocks, 3, first);
-    blocks[3] = take(first, 8 * CP_MIB);
-    CHECK(fault.fired || (pool->backing.host_held && pool->backing.host_held < 8 * CP_MIB));
-    cp_pool_set_limit(pool, 0);
-    if (blocks[0].span) CORE(cp_pool_offload(pool, &blocks[0].address, 1));
-    read_all(blocks, 4, first);
-    CORE(cp_pool_restore(pool, NULL, 0));
-    CHECK(fault.fired || !pool->backing.host_held);
-    read_all(blocks, 4, first);
-    cusim_drain();
-    for (int i = 0; i < 4; i++) drop(blocks[i], first);
-    cp_pool_set_limit(pool, 0);
+    blocks[1] = (block){0};
 }
 
-/* A block that was freed into a graph which the driver would not let the pool watch is never reused, by design. */
-static void forgive_unwatched_blocks(void) {
-    cp_span *span = pool ? pool->order.captured : NULL;
-    if (span) pool->order.captured = NULL;
-    for (cp_span *next; span; span = next) {
-        CHECK(!span->forever || (fault.forever && fault.fired_in_capture));
-        next = span->next_pending;
-        span->forever = false;
-        if (span->any_stream) pool->order.any_stream_bytes -= span->size;
-        pool->order.tick++;
-        cp_order_hold(&pool->order, span);
+static void compaction(void) {
+    block blocks[3];
+    uint64_t gained;
+    if (!start(LARGE_DEVICE, 0)) return;
+    scatter(blocks);
+    check_move(CORE(cp_pool_compact(pool, 1, &gained)), blocks, 3);
+    CHECK(fault.call || gained == PAGES(3));
+    cp_pool_set_limit(pool, counters_of(pool).held_bytes); /* so the rest goes by way of the host */
+    check_move(CORE(cp_pool_compact(pool, UINT64_MAX, &gained)), blocks, 3);
+    CHECK(fault.call || (gained == PAGES(1) && !counters_of(pool).host_bytes));
+    cp_pool_set_limit(pool, 0);
+    for (int i = 0; i < 3; i++) drop(blocks[i], first);
+}
+
+static void offloading(void) {
+    block blocks[3];
+    if (!start(LARGE_DEVICE, 0)) return;
+    scatter(blocks);
+    if (blocks[2].record) check_move(CORE(cp_pool_offload(pool, &blocks[2].address, 1)), blocks, 3);
+    CHECK(fault.call || (counters_of(pool).host_bytes == PAGES(3) && counters_of(pool).held_bytes == PAGES(1)));
+    check_move(CORE(cp_pool_restore(pool, NULL, 0)), blocks, 3);
+    CHECK(fault.call || !counters_of(pool).host_bytes);
+    for (int i = 0; i < 3; i++) drop(blocks[i], first);
+}
+
+/* With no page to spare, host memory is tested beside a chunk that has data. */
+static void offloading_when_full(void) {
+    if (!start(PAGES(2), 0)) return;
+    block whole = take(first, PAGES(2));
+    check_move(CORE(cp_pool_offload(pool, NULL, 0)), &whole, 1);
+    CHECK(fault.call || !counters_of(pool).held_bytes);
+    drop(whole, first);
+}
+
+static void overflow(void) {
+    if (!start(PAGES(4), PAGES(4))) return;
+    block blocks[] = {take(first, PAGES(2)), take(first, PAGES(3)), take(first, PAGES(1))};
+    CHECK(fault.call || (blocks[1].record->lane && counters_of(pool).host_bytes == PAGES(3)));
+    for (int i = 0; i < 3; i++) drop(blocks[i], first);
+}
+
+/* Running */
+
+/* What is in a graph whose end the driver would not let the pool see is never reused, by design. */
+static void forgive(cp_graph *graph) {
+    if (!graph || !graph->living) return;
+    CHECK(excuses("cuGraphRetainUserObject") || excuses("cuUserObjectCreate") || excuses("cuStreamGetCaptureInfo") ||
+          excuses("cuThreadExchangeStreamCaptureMode") || excuses("cuCtxGetCurrent"));
+    graph->living = 0;
+    cp_graph_deaths++;
+}
+
+static void forgive_unwatched_graphs(void) {
+    CP_FOR_EACH_OWNER (owner, &pool->order.owners) forgive(owner->graph);
+    for (cp_block *block = pool->order.captured; block; block = block->next) {
+        CHECK(!block->is_lost || excuses(HOST_ALLOCATION));
+        cp_graph_deaths += block->is_lost;
+        block->is_lost = false;
+        for (cp_use *use = block->uses; use; use = use->next) forgive(use->graph);
     }
 }
 
-static bool close_registry(void) {
-    enter_core();
-    bool closed = cp_registry_close(registry);
-    if (pool && !pool->legacy) pool = NULL; /* too far gone to validate */
-    leave_core(CP_OK);
-    return closed;
+static void check_all_memory_can_be_had(void) {
+    struct cusim_options options;
+    cusim_get_options(&options);
+    fault.lifted = true;
+    block all = allocate(pool, first, CP_MIN(options.capacity, SMALL_DEVICE));
+    OK(all.status);
+    release(pool, all, first);
+    check_pool(pool);
 }
 
-static void run(int call, uint64_t nth, bool forever) {
-    const char *name = call == HOST ? "host allocation" : call == ANY ? "call" : cusim_call_name(call);
-    snprintf(doing, sizeof doing, "Failing %s %llu %s", name, (unsigned long long)nth, forever ? "for good" : "once");
-    memset(&fault, 0, sizeof fault);
-    struct cusim_stats before, after;
-    cusim_get_stats(&before);
+static void run(test_case scenario, size_t nth, fault_kind kind) {
+    static const char *const kinds[] = {"once", "for good", "for good, as out of memory", "and all later calls"};
+    snprintf(doing, sizeof doing, "Failing call %zu, %s, %s", nth, nth ? census[nth - 1] : "none", kinds[kind]);
+    struct cusim_stats before = stats();
     cp_options options = options_for(backend);
-    if (backend == CP_MANAGED || backend == CP_PINNED) options.limit = CAPACITY;
-    if (relocating) options.overflow = CAPACITY;
     CHECK((registry = cp_registry_new(&options)));
+    first = new_stream(LASTING), second = new_stream(LASTING), borrowed = new_stream(BORROWED);
     pool = NULL;
-    fault.call = call;
-    fault.left = nth;
-    fault.forever = forever;
-    cp_stream streams[] = {new_stream(true, 1), new_stream(true, 1), new_stream(false, 1)};
-    if (relocating)
-        relocation_scenario(streams[0], streams[1]);
-    else
-        scenario(streams[0], streams[1], streams[2]);
-    cusim_drain();
-    CHECK(!wrong_reads(reads));
-    forgive_unwatched_blocks();
+    calls = 0;
+    fault = (typeof(fault)){.nth = nth, .kind = kind};
 
-    bool fired = fault.fired;
-    if (fired) { /* the pool works afterwards */
-        fault.left = fault.fired = false;
-        drop(take(streams[0], CAPACITY), streams[0]);
-        check_pool(pool);
-    }
-    if (!close_registry()) {
-        CHECK(fault.fired);
-        fault.left = 0;
-        CHECK(close_registry());
-    }
-    CHECK(fired || fault.fired || !nth);
-    cp_registry_destroy(registry);
-    for (size_t i = 0; i < COUNT(streams); i++) OK(cuStreamDestroy_v2(handle_of(streams[i])));
+    scenario.run();
     cusim_drain();
     CHECK(!wrong_reads(reads));
+    if (pool) forgive_unwatched_graphs();
+    if (pool && fault.call) check_all_memory_can_be_had();
+    destroy_stream(first), destroy_stream(second), destroy_stream(borrowed);
+    bool closed = cp_registry_close(registry);
+    check_thread_was_restored();
+    CHECK(closed || (fault.call && !fault.lifted));
+    fault.lifted = true;
+    CHECK(closed || cp_registry_close(registry));
+    cp_registry_destroy(registry);
+    CHECK(cp_markers_clear());
+
+    CHECK(!nth || fault.call == census[nth - 1]);
+    cusim_drain();
     CHECK(!report_violations());
-    cusim_get_stats(&after);
-    CHECK(after.held[0] == before.held[0] && after.pinned == before.pinned && after.reserved == before.reserved);
-    CHECK(after.host == before.host);
-    CHECK(after.events == before.events && after.handles == before.handles && after.mappings == before.mappings);
-    CHECK(after.user_objects == before.user_objects || (call == ANY && forever));
+    /* These two are given up after a second try. */
+    if (excuses("cuStreamDestroy")) before.streams = stats().streams;
+    if (excuses("cuUserObjectRelease")) before.user_objects = stats().user_objects;
+    check_no_leak(before);
 }
 
 int main(int count, char **arguments) {
-    CHECK(count == 2);
-    relocating = !strcmp(arguments[1], "relocation");
-    backend = relocating ? CP_VMM : (cp_backend)atoi(arguments[1]);
-    while (cusim_call_name(calls)) CHECK(++calls < MOST_CALLS);
-    configure(2, relocating ? 16384 * CP_MIB : CAPACITY); /* a small device has one-page chunks */
+    const test_case scenarios[] = {CASE(streams),    CASE(graphs),     CASE(idle_memory),          CASE(lanes),
+                                   CASE(compaction), CASE(offloading), CASE(offloading_when_full), CASE(overflow)};
+    const char *routine = "cuCtxGetCurrent cuCtxGetId cuCtxPushCurrent cuCtxPopCurrent cuDevicePrimaryCtxGetState "
+                          "cuThreadExchangeStreamCaptureMode cuStreamIsCapturing ";
+    const char *can_run_out = "cuMemAlloc cuMemAllocManaged cuMemHostAlloc cuMemAddressReserve cuMemCreate cuMemMap "
+                              "cuMemSetAccess ";
+    CHECK(count == 4);
+    test_case scenario = find_case(scenarios, COUNT(scenarios), arguments[1]);
+    backend = (cp_backend)atoi(arguments[2]);
+    size_t stride = (size_t)atoi(arguments[3]);
+    configure(2, SMALL_DEVICE);
+    use_device(1); /* so that every wait has to switch contexts */
     use_device(0);
     reads = new_log();
-    run(ANY, 0, false); /* the first run alone retains contexts */
-    tallying = true;
-    run(ANY, 0, false);
-    tallying = false;
-    uint64_t total = 0, runs = 0;
-    for (int call = 0; call < calls; call++) {
-        if (made_by_core[call]) printf("%s\n", cusim_call_name(call));
-        for (uint64_t nth = 1; nth <= made_by_core[call]; nth++, runs += 3) {
-            run(call, nth, false);
-            /* Once the old mapping is undone, nothing helps against a driver that never maps again. */
-            const char *name = cusim_call_name(call);
-            bool maps = !strcmp(name, "cuMemMap") || !strcmp(name, "cuMemSetAccess");
-            if (!relocating || !maps) run(call, nth, true);
-            if (!relocating) run(ANY, ++total, true);
-        }
+    fault.lifted = true;
+    intercept(decide);
+    rehearsing = true; /* the first run alone retains contexts, and checks the steps that come before a fault */
+    run(scenario, 0, ONCE);
+    rehearsing = false;
+    run(scenario, 0, ONCE);
+    size_t total = calls, routine_calls = 0;
+    for (size_t nth = 1; nth <= total; nth++) {
+        const char *call = census[nth - 1];
+        if (is_one_of(call, routine) && routine_calls++ % stride) continue;
+        run(scenario, nth, ONCE);
+        run(scenario, nth, FOR_GOOD);
+        if (is_one_of(call, can_run_out)) run(scenario, nth, SHORT_FOR_GOOD);
+        if (call != HOST_ALLOCATION) run(scenario, nth, ALL_FOR_GOOD);
+        puts(call);
     }
-    total = host_allocations + 1; /* the registry's own is made outside the scenario */
-    run(HOST, 0, false);
-    total = host_allocations - total;
-    for (uint64_t nth = 1; nth <= total; nth++, runs += 2) {
-        run(HOST, nth, false);
-        run(HOST, nth, true);
-    }
-    printf("%llu runs, %llu host allocations\n", (unsigned long long)runs, (unsigned long long)total);
+    if (saw_unmapped) puts("repaired");
     free_log(reads);
 }

@@ -232,6 +232,35 @@ static void a_stream_is_not_blocking_because_an_earlier_one_with_its_handle_was(
     destroy_stream(later);
 }
 
+static void *begin_capture_on(void *stream) {
+    use_device(0);
+    OK(begin_capture(*(cp_stream_name *)stream, CU_STREAM_CAPTURE_MODE_RELAXED, 0));
+    return NULL;
+}
+
+/* No wait for a whole device is allowed, so it is easy to forget a stream on another one. */
+static void a_shortage_during_a_capture_respects_a_peers_recorded_stream(void) {
+    configure(2, PAGES(4));
+    pool = open_pool(options_for(CP_VMM));
+    cp_stream_name capturing = new_stream(LASTING), asking = new_stream(LASTING);
+    block shared = take(PAGES(3));
+    finish(first);
+    pthread_t thread; /* a capture of this thread's would keep the block for its graph */
+    OK(pthread_create(&thread, NULL, begin_capture_on, &capturing));
+    OK(pthread_join(thread, NULL));
+    use_device(1);
+    cp_stream_name peer = new_stream(LASTING);
+    queue_read(reads, shared, peer);
+    use_device(0);
+    OK(cp_pool_record(pool, shared.record, 0, peer, false));
+    release(pool, shared, first);
+    block later = allocate(pool, asking, PAGES(3));
+    finish(asking);
+    release(pool, later, asking);
+    OK(cuGraphExecDestroy(end_capture(capturing)));
+    destroy_stream(capturing), destroy_stream(asking), destroy_stream(peer);
+}
+
 /* While one thread has the lock, a free is queued, its graph ends, and the holder looks at the graphs. */
 static void scratch_memory_that_is_freed_late_is_not_stranded(void) {
     pool = open_pool(options_for(CP_VMM));
@@ -287,6 +316,7 @@ int main(int count, char **arguments) {
         CASE(a_pinned_block_waits_for_a_late_marker),
         CASE(the_end_of_a_stream_says_nothing_of_an_earlier_one_with_its_handle),
         CASE(a_stream_is_not_blocking_because_an_earlier_one_with_its_handle_was),
+        CASE(a_shortage_during_a_capture_respects_a_peers_recorded_stream),
         CASE(scratch_memory_that_is_freed_late_is_not_stranded),
         CASE(the_observer_sees_a_block_that_is_taken_again),
     };

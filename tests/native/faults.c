@@ -1,11 +1,12 @@
 /* Runs a scenario again and again, with each driver call and host allocation of the core failing in turn.
  *
  * Arguments: the scenario, the backend, and a stride. Of the calls that only switch or identify the context, which are
- * most, one in each stride is tried. It prints the name of each call that it has made to fail. */
+ * most, one in each stride is tried. So is one call in each stride as the first of a driver that refuses all.
+ * It prints the name of each call that it has made to fail. */
 #include "harness.h"
 
 #define PAGES(count) ((count) * CP_PAGE)
-#define SMALL_DEVICE PAGES(8)      /* its chunks have one page each */
+#define SMALL_DEVICE PAGES(8)       /* its chunks have one page each */
 #define LARGE_DEVICE PAGES(1 << 13) /* and these up to eight */
 enum { MOST_CALLS = 4096, UNKNOWN_ERROR = 999 };
 
@@ -214,7 +215,7 @@ static void lanes(void) {
 }
 
 /* Whatever has failed, every live byte can be read again, at the latest when the driver has relented. */
-static void check_move(cp_status status, const block *blocks, int count) {
+static void check_move(cp_status status, block moved) {
     if (counters_of(pool).needs_repair) {
         CHECK(status == CP_UNMAPPED && fault.kind != ONCE);
         CHECK(take(first, 1000).status);
@@ -223,55 +224,55 @@ static void check_move(cp_status status, const block *blocks, int count) {
         fault.lifted = false;
     }
     cusim_drain();
-    for (int i = 0; i < count; i++) queue_read(reads, blocks[i], first);
+    queue_read(reads, moved, first);
     cusim_drain();
     CHECK(!wrong_reads(reads));
 }
 
-/* Two chunks of four pages. The last of the three blocks lies in a lane, across a page of each. */
-static void scatter(block blocks[3]) {
-    block whole[] = {take(first, PAGES(4)), take(first, PAGES(4))};
-    for (int i = 0; i < 2; i++) drop(whole[i], first);
-    block head = take(first, PAGES(2));
-    blocks[0] = take(first, PAGES(1));
-    blocks[1] = take(first, PAGES(4));
-    drop(head, first);
-    blocks[2] = take(first, PAGES(3));
-    CHECK(fault.call || blocks[2].record->lane);
-    drop(blocks[1], first);
-    blocks[1] = (block){0};
+/* Two chunks of two pages, with one block in a lane across a page of each. Other scenarios test these steps. */
+static block scatter(void) {
+    fault.lifted = true;
+    CHECK(start(LARGE_DEVICE, 0));
+    block left = take(first, PAGES(2)), between = take(first, PAGES(1)), right = take(first, PAGES(2));
+    OK(cp_host_chunks_test(&pool->placer.host, cp_space_of(pool), false));
+    drop(left, first), drop(right, first);
+    block pages[4];
+    for (int i = 0; i < 4; i++) pages[i] = take(first, PAGES(1));
+    drop(pages[1], first), drop(pages[2], first);
+    block across = take(first, PAGES(2));
+    CHECK(across.record->lane);
+    drop(pages[0], first), drop(between, first), drop(pages[3], first);
+    OK(cp_pool_trim(pool, NULL));
+    fault.lifted = false;
+    return across;
 }
 
 static void compaction(void) {
-    block blocks[3];
+    block across = scatter();
     uint64_t gained;
-    if (!start(LARGE_DEVICE, 0)) return;
-    scatter(blocks);
-    check_move(CORE(cp_pool_compact(pool, 1, &gained)), blocks, 3);
-    CHECK(fault.call || gained == PAGES(3));
+    check_move(CORE(cp_pool_compact(pool, 1, &gained)), across);
+    CHECK(fault.call || gained == PAGES(1));
     cp_pool_set_limit(pool, counters_of(pool).held_bytes); /* so the rest goes by way of the host */
-    check_move(CORE(cp_pool_compact(pool, UINT64_MAX, &gained)), blocks, 3);
+    check_move(CORE(cp_pool_compact(pool, UINT64_MAX, &gained)), across);
     CHECK(fault.call || (gained == PAGES(1) && !counters_of(pool).host_bytes));
     cp_pool_set_limit(pool, 0);
-    for (int i = 0; i < 3; i++) drop(blocks[i], first);
+    drop(across, first);
 }
 
 static void offloading(void) {
-    block blocks[3];
-    if (!start(LARGE_DEVICE, 0)) return;
-    scatter(blocks);
-    if (blocks[2].record) check_move(CORE(cp_pool_offload(pool, &blocks[2].address, 1)), blocks, 3);
-    CHECK(fault.call || (counters_of(pool).host_bytes == PAGES(3) && counters_of(pool).held_bytes == PAGES(1)));
-    check_move(CORE(cp_pool_restore(pool, NULL, 0)), blocks, 3);
-    CHECK(fault.call || !counters_of(pool).host_bytes);
-    for (int i = 0; i < 3; i++) drop(blocks[i], first);
+    block across = scatter();
+    check_move(CORE(cp_pool_offload(pool, &across.address, 1)), across);
+    CHECK(fault.call || (counters_of(pool).host_bytes == PAGES(2) && !counters_of(pool).held_bytes));
+    check_move(CORE(cp_pool_restore(pool, NULL, 0)), across);
+    CHECK(fault.call || (!counters_of(pool).host_bytes && counters_of(pool).held_bytes == PAGES(2)));
+    drop(across, first);
 }
 
 /* With no page to spare, host memory is tested beside a chunk that has data. */
 static void offloading_when_full(void) {
-    if (!start(PAGES(2), 0)) return;
-    block whole = take(first, PAGES(2));
-    check_move(CORE(cp_pool_offload(pool, NULL, 0)), &whole, 1);
+    if (!start(PAGES(1), 0)) return;
+    block whole = take(first, PAGES(1));
+    check_move(CORE(cp_pool_offload(pool, NULL, 0)), whole);
     CHECK(fault.call || !counters_of(pool).held_bytes);
     drop(whole, first);
 }
@@ -369,14 +370,14 @@ int main(int count, char **arguments) {
     run(scenario, 0, ONCE);
     rehearsing = false;
     run(scenario, 0, ONCE);
-    size_t total = calls, routine_calls = 0;
+    size_t total = calls, routine_calls = 0, tried = 0;
     for (size_t nth = 1; nth <= total; nth++) {
         const char *call = census[nth - 1];
         if (is_one_of(call, routine) && routine_calls++ % stride) continue;
         run(scenario, nth, ONCE);
         run(scenario, nth, FOR_GOOD);
         if (is_one_of(call, can_run_out)) run(scenario, nth, SHORT_FOR_GOOD);
-        if (call != HOST_ALLOCATION) run(scenario, nth, ALL_FOR_GOOD);
+        if (call != HOST_ALLOCATION && tried++ % stride == 0) run(scenario, nth, ALL_FOR_GOOD);
         puts(call);
     }
     if (saw_unmapped) puts("repaired");

@@ -64,7 +64,8 @@ static void during_every_driver_call(void) {
     release(pool, take(second, 6 * CP_PAGE), second); /* it must wait for the device */
     OK(cp_pool_trim(pool, NULL));
     interrupting = false;
-    CHECK(doomed_count && doomed_count < MOST_BLOCKS - 50);
+    CHECK(doomed_count < MOST_BLOCKS - 50);
+    CHECK(doomed_count || pool->device < 0); /* there each free leads to more calls */
     CHECK(counters_of(pool).live_bytes == 512 * doomed_count);
     while (doomed_count) release(pool, doomed[--doomed_count], first);
 }
@@ -85,7 +86,8 @@ static void in_a_callback_that_the_pool_waits_for(void) {
 static block *freed_by_callback;
 
 static int add_callback(const char *call) {
-    if (!freed_by_callback || (strcmp(call, "cuMemFree") && strcmp(call, "cuMemFreeHost") && strcmp(call, "cuMemUnmap")))
+    if (!freed_by_callback ||
+        (strcmp(call, "cuMemFree") && strcmp(call, "cuMemFreeHost") && strcmp(call, "cuMemUnmap")))
         return 0;
     OK(cuLaunchHostFunc(handle_of(first), free_in_callback, freed_by_callback));
     freed_by_callback = NULL;

@@ -176,7 +176,8 @@ static bool make_no_room(void *context, int device, uint64_t size, int round) {
 block allocate(cp_pool *pool, cp_stream_name stream, uint64_t size) {
     static atomic_uint serial;
     cp_block *record = stream.any_stream ? NULL : cp_pool_try_allocate(pool, size, stream.handle, 0);
-    cp_status status = record ? CP_OK : cp_allocate(pool, size, stream, 0, (cp_room_maker){make_no_room, NULL}, &record);
+    cp_status status =
+        record ? CP_OK : cp_allocate(pool, size, stream, 0, (cp_room_maker){make_no_room, NULL}, &record);
     if (status) return (block){.status = status};
     unsigned value = 1 + atomic_fetch_add_explicit(&serial, 1, memory_order_relaxed) % 255;
     block made = {record, record->address, size, (unsigned char)value, CP_OK};
@@ -215,7 +216,7 @@ void queue_read(read_log *log, block block, cp_stream_name stream) {
         CHECK(log->count < sizeof log->expected);
         log->seen[log->count] = 0;
         log->expected[log->count] = block.value;
-        OK(cuMemcpyAsync((uintptr_t)&log->seen[log->count++], at, 1, handle_of(stream)));
+        cuMemcpyAsync((uintptr_t)&log->seen[log->count++], at, 1, handle_of(stream)); /* a refusal leaves the 0 */
     }
 }
 

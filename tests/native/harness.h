@@ -85,7 +85,8 @@ typedef struct {
     cp_status status;
 } block;
 
-/* Allocates as CuPy's hook does, and writes a value of its own to the block: on `stream`, or at once if it is pinned. */
+/* Allocates as CuPy's hook does, and writes a value of its own to the block: on `stream`, or at once if it is pinned.
+ */
 block allocate(cp_pool *pool, cp_stream_name stream, uint64_t size);
 void release(cp_pool *pool, block block, cp_stream_name stream);
 /* The same for a thread that is not known to be the program's, and so names no stream. */

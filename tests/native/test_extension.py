@@ -20,9 +20,10 @@ def test_the_hook_and_the_c_interface_are_clean(asan, csrc, tmp_path, monkeypatc
     monkeypatch.chdir(csrc.parent)
     recipe, glue, target = runpy.run_path("csrc/build.py"), tmp_path / "_core.c", tmp_path.resolve() / "_core.abi3.so"
     recipe["ffi"].emit_c_code(str(glue))
-    sources = [source for folder in recipe["FOLDERS"] for source in folder.glob("*.c")]
-    flags = "-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}", "-shared", "-fPIC", "-fexceptions"
-    asan.compile(*flags, "-w", glue, *sources, "-ldl", "-o", target)
+    sources = [csrc.parent / source for folder in recipe["FOLDERS"] for source in folder.glob("*.c")]
+    inputs = [asan.objects.get(source, source) for source in sources]
+    flags = "-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}", "-shared"
+    asan.compile(*flags, "-w", glue, *inputs, "-ldl", "-o", target)
 
     # The sanitizer must be loaded first, and must find the C++ library to let PyTorch's exception through.
     first = [

@@ -1,44 +1,90 @@
-"""Each protection is cut out of a copy of the core, to show that the simulator then catches the hazard."""
+"""Each safety step is cut out of a copy of the core, to show that the simulator then catches the hazard."""
+
+from typing import NamedTuple
 
 import pytest
 
 CORRUPTED = "corrupted data"
-UNMAPPED = "by the time the queued work ran"
+UNMAPPED = "not mapped"
 
-# The program in hazards.c, the file, the protection, what takes its place, and what must be caught.
+
+class Mutation(NamedTuple):
+    hazard: str  # the program in hazards.c
+    file: str
+    step: str  # an expression, in «», with enough around it to occur once
+    stand_in: str
+    caught: str
+
+
 MUTATIONS = [
-    ("reuse_by_another_stream", "reclaim.c", "free_list, done,", "free_list, UINT64_MAX,", CORRUPTED),
-    (
-        "reuse_under_unknown_work",
-        "reclaim.c",
-        "devices, CP_ALL_STREAMS",
-        "devices, order->owners.all->next->handle",
-        CORRUPTED,
-    ),
-    ("reuse_when_short", "timeline.c", "CU(StreamWaitEvent, stream, fence->events[each], 0)", "CP_OK", CORRUPTED),
-    ("recorded_stream", "pool.c", "cp_order_use(&pool->order, block, &caller)", "CP_OK", CORRUPTED),
-    ("freeing_stream", "order.c", "add_freeing_owners(order, block, &callers[i]);", ";", CORRUPTED),
-    ("reused_handle", "owners.c", "CU(StreamGetId, handle, &id)", "CP_OK", CORRUPTED),
-    ("dead_handle", "reclaim.c", "owner->kind != CP_BORROWED_STREAM", "true", "is destroyed"),
-    ("trim_under_unknown_work", "devices.c", "cp_cu.CtxSynchronize()", "0", UNMAPPED),
-    ("trim_under_peer_work", "reclaim.c", "CP_TRY(cp_find_devices_in_use(device, devices))", "", UNMAPPED),
-    ("peer_access", "backing.c", "if (reads_us) backing", "if (false) backing", "has no access right"),
-    ("graph_temporary", "reclaim.c", " || owner->graphs) continue", ") continue", CORRUPTED),
-    ("graph_input", "order.c", "if (!cp_open_captures) return CP_OK;", "return CP_OK;", CORRUPTED),
-    ("pinned_reuse", "reclaim.c", "use->owner->timeline.done < block->freed_at", "false", CORRUPTED),
-    ("miss_during_capture", "reclaim.c", "cp_owners_check_no_capture(&order->owners, true)", "false", "is capturing"),
-    ("miss_during_capture", "driver.c", ".mode = CU_CAPTURE_MODE_RELAXED", ".mode = 0", "unsafe during"),
-    ("trim_during_capture", "captures.c", "    return captures;", "    return captures = NULL;", "is capturing"),
-    ("another_device_is_current", "driver.c", "scope->outer == contexts[device]", "true", "different contexts"),
+    Mutation(*row)
+    for row in [
+        ("reuse_by_another_stream", "core/order.c", "put(order, block, «order->on_host» ? NULL", "true", CORRUPTED),
+        ("reuse_when_short", "platform/devices.c", "«cp_cu.CtxSynchronize()»", "0", CORRUPTED),
+        ("reuse_when_much_is_idle", "core/order.c", "«cp_fence_is_complete(&order->fence)»", "true", CORRUPTED),
+        ("recorded_stream", "core/uses.c", "«cp_marker_is_complete(use->marker)»", "true", CORRUPTED),
+        (
+            "recorded_stream_when_short",
+            "core/order.c",
+            "«cp_stream_follow(owner->stream, use->marker)»",
+            "0",
+            CORRUPTED,
+        ),
+        ("freeing_stream", "core/uses.c", "«stream != own»", "false", CORRUPTED),
+        ("unnamed_stream", "core/order.c", "if («block->untracked» &&", "false", CORRUPTED),
+        ("earlier_mark", "platform/streams.c", "«stream->marks > since»", "true", CORRUPTED),
+        ("legacy_stream", "core/uses.c", "«stream->blocking && own->blocking»", "true", CORRUPTED),
+        ("handle_of_a_borrowed_stream", "platform/streams.c", "«model->driver_id != known->driver_id»", "0", CORRUPTED),
+        ("handle_of_a_lasting_stream", "core/order.c", "«has_finished(old->stream)»", "true", CORRUPTED),
+        ("dead_handle", "platform/streams.c", "«named || stream->lasting»", "true", "is destroyed"),
+        ("another_device_is_current", "platform/driver.c", "«scope->outer == contexts[device]»", "1", "contexts"),
+        ("pinned_reuse", "core/order.c", "if («block->uses» && (order->on_host", "false", CORRUPTED),
+        ("trim_under_unknown_work", "platform/devices.c", "«cp_cu.CtxSynchronize()»", "0", UNMAPPED),
+        ("peer_access", "core/backing.c", "if («reads_us») backing", "false", "has no access right"),
+        ("trim_under_peer_work", "core/state.c", "if (!status) status = cp_wait_for(«devices»)", "1", UNMAPPED),
+        ("graph_temporary", "core/order.c", "put(order, block, «block->capture»)", "block->owner", CORRUPTED),
+        ("trim_under_a_graph", "core/trim.c", "return «!owner->graph» &&", "true", UNMAPPED),
+        ("graph_on_another_stream", "core/miss.c", "«owner->last_free <= order->done»", "true", CORRUPTED),
+        ("graph_input", "core/uses.c", "«thread == cp_thread() || thread == block->thread»", "false", CORRUPTED),
+        ("miss_during_capture", "platform/driver.c", ".mode = «CU_CAPTURE_MODE_RELAXED»", "0", "unsafe during"),
+        ("trim_during_capture", "platform/captures.c", "«cp_stream_is_capturing(stream)»", "false", "is capturing"),
+        ("alias_of_another_streams_memory", "core/runs.c", "«cp_may_take(heap->request, heap->range)»", "1", CORRUPTED),
+        ("lane_of_a_graph", "core/lanes.c", "«lane->epoch >= horizon»", "true", UNMAPPED),
+        ("move_under_work", "relocate/relocate.c", "cp_pool_wait_for(pool, «active»)", "0", "queued work"),
+        ("move_under_work", "relocate/rebuild.c", "«CU(StreamSynchronize, CU_STREAM_LEGACY_HANDLE)»", "0", CORRUPTED),
+        ("move_of_a_block_in_a_lane", "relocate/rebuild.c", "«cp_backing_repair(&space->backing)»", "0", UNMAPPED),
+        (
+            "move_of_a_graphs_temporary",
+            "relocate/rebuild.c",
+            "«!cp_is_reclaimable(pool, span)»",
+            "!span->list",
+            UNMAPPED,
+        ),
+    ]
 ]
 
 
-@pytest.mark.parametrize(
-    ("hazard", "file", "protection", "stand_in", "caught"), MUTATIONS, ids=[f"{row[0]}-{row[1]}" for row in MUTATIONS]
-)
-def test_the_hazard_is_caught_without_its_protection(asan, csrc, tmp_path, hazard, file, protection, stand_in, caught):
-    source = next(path for layer in ("platform", "core") for path in csrc.glob(f"{layer}/{file}")).read_text()
-    assert source.count(protection) == 1, f"{file} has changed: point this mutation at the protection's new form"
-    (tmp_path / file).write_text(source.replace(protection, stand_in))
-    assert asan.run("hazards", hazard, leaks=True) == ""
-    assert caught in asan.run("hazards", hazard, replacement=tmp_path / file, leaks=True)
+@pytest.fixture(scope="module")
+def hazards(asan, csrc, tmp_path_factory):
+    """The program, on one copy of the core in which a number chooses the step that is left out."""
+    folder, replacements = tmp_path_factory.mktemp("mutants"), {}
+    for file in {mutation.file for mutation in MUTATIONS}:
+        source = (csrc / file).read_text()
+        for number, mutation in enumerate(MUTATIONS, 1):
+            if mutation.file != file:
+                continue
+            before, step, after = mutation.step.replace("»", "«").split("«")
+            found = source.count(before + step + after)
+            assert found == 1, f"{file} has changed: point {mutation.hazard} at the new form of its safety step"
+            choice = f"(mutation == {number} ? {mutation.stand_in} : ({step}))"
+            source = source.replace(before + step + after, before + choice + after)
+        copy = folder / file.replace("/", "-")
+        copy.write_text(f"extern int mutation;\n{source}")
+        replacements[csrc / file] = copy
+    return asan.link("hazards", replacements)
+
+
+@pytest.mark.parametrize(("number", "mutation"), [*enumerate(MUTATIONS, 1)], ids=[each.hazard for each in MUTATIONS])
+def test_the_hazard_is_caught_without_its_safety_step(asan, hazards, number, mutation):
+    assert asan.run(hazards, mutation.hazard, 0, leaks=True) == ""
+    assert mutation.caught in asan.run(hazards, mutation.hazard, number, leaks=True)

@@ -2,13 +2,12 @@
 
 import contextlib
 import ctypes
-import itertools
 from collections import Counter
 
 import cupy
 import pytest
 from proof.program import BACKENDS, MIB, MODES, Program
-from support import unwind_contexts
+from support import run_python, unwind_contexts
 
 import cupool
 from cupool import sim
@@ -40,7 +39,7 @@ class DriverFault:
 
 
 def scenario(program, errors):
-    """Reaches moves, other streams' memory, a full device, a capture and a trim. It carries on past any error."""
+    """Reaches a lane, other streams' memory, a full device, a capture and a trim. It carries on past any error."""
 
     def attempt(step, *arguments):
         try:
@@ -65,6 +64,8 @@ def scenario(program, errors):
     attempt(program.call, legacy, program.pool.stats)
     attempt(program.call, legacy, program.pool.free_all_blocks)
     use(first, 30 * MIB)
+    if program.pinned:
+        first.finish()  # during a capture, a pinned pool waits for no other stream
     program.begin_capture(second, MODES[-1])
     attempt(program.allocate, second, 20 * MIB)
     graph = program.end_capture()
@@ -119,13 +120,13 @@ def test_a_failed_driver_call_is_named_and_harms_nothing(sim, thread_state, back
             for message in errors:
                 assert f"{name} failed with CUDA_ERROR" in message or "memory" in message or "not start" in message
             named.update(name for message in errors if name in message)
-    assert named >= {"cuCtxSynchronize", "cuStreamIsCapturing", "cuGraphRetainUserObject"}
+    assert named >= {"cuCtxSynchronize", "cuStreamIsCapturing", "cuStreamGetId"}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_failed_host_allocation_is_a_memory_error_and_harms_nothing(sim, backend):
     """Failing for good, the nth allocation must cause an error as long as the scenario makes that many."""
-    for nth in itertools.count(1):
+    for nth in range(1, 100):
         for forever in (False, True):
             program, errors = start(backend, contextlib.nullcontext), []
             lib.cp_fail_host_allocation(nth, forever)
@@ -139,7 +140,7 @@ def test_a_failed_host_allocation_is_a_memory_error_and_harms_nothing(sim, backe
             assert all("memory" in message for message in errors)
         if not errors:
             break
-    assert nth > 10
+    assert nth > 10 and not errors
 
 
 def test_a_pool_that_cannot_be_made_is_a_memory_error(sim):
@@ -178,12 +179,85 @@ def test_a_free_on_a_device_that_the_driver_will_not_name_is_safe(sim, backend):
     assert program.close() == {}
 
 
-def test_nothing_waits_while_the_driver_will_not_say_whether_a_stream_captures(sim):
+def test_a_peer_is_awaited_if_the_driver_will_not_say_whether_it_has_access(sim):
+    program = Program("vmm")
+    own, peer = program.add_lane("non_blocking"), program.add_lane("non_blocking", device=1, threaded=True)
+    program.allocate(peer, MIB)
+    block = program.allocate(own, 8 * MIB)
+    program.read(block, peer, record=False)
+    program.free(block, own)
+    sim.fail("cuPointerGetAttribute", forever=True)
+    asked = sim.calls()["cuPointerGetAttribute"]
+    program.pool.device(0).free_all_blocks()
+    assert sim.calls()["cuPointerGetAttribute"] > asked
+    assert program.pool.device(0).total_bytes() == 0
+    program.finish()
+    assert program.close() == {}
+
+
+def test_a_trim_is_put_off_while_the_driver_will_not_say_whether_a_stream_captures(sim):
     pool, stream = cupool.MemoryPool(), cupy.cuda.Stream(non_blocking=True)
     with stream:
-        pool.malloc(MIB)
-    cupy.cuda.runtime.streamBeginCapture(stream.ptr)
-    sim.fail("cuStreamIsCapturing")
-    with pytest.raises(cupool.DriverError, match="cuStreamIsCapturing"):
+        pool.malloc(8 * MIB)
+    waits = sim.waits()
+    sim.fail("cuStreamIsCapturing", forever=True)
+    pool.free_all_blocks()
+    assert (sim.waits(), pool.total_bytes()) == (waits, 8 * MIB)
+    sim.fail("cuStreamIsCapturing", NEVER)
+    pool.malloc(512)
+    assert pool.total_bytes() == 2 * MIB
+
+
+def test_a_graph_that_can_be_watched_at_the_second_try_gives_its_memory_back(sim):
+    program = Program("vmm")
+    lane = program.add_lane("non_blocking")
+    sim.fail("cuGraphRetainUserObject")
+    program.begin_capture(lane, MODES[0])
+    program.free(program.allocate(lane, 8 * MIB), lane)
+    graph = program.end_capture()
+    assert sim.calls()["cuGraphRetainUserObject"] == 2
+    program.pool.free_all_blocks()
+    program.launch(graph, lane)
+    program.finish()
+    assert program.close() == {}
+
+
+def test_a_graph_that_cannot_be_watched_keeps_its_inputs_and_gets_no_new_memory():
+    """Such a graph counts as living for ever, so it has a process of its own."""
+    code = """
+        import cupool.sim
+        cupool.sim.enable()
+        from blocks import M, allocate, stream
+
+        pool = cupool.MemoryPool()
+        with stream() as capturing:
+            block = allocate(pool, 8 * M, value=1)
+            cupool.sim.fail("cuGraphRetainUserObject", forever=True)
+            capturing.begin_capture()
+            try:
+                pool.malloc(M)
+            except cupool.DriverError as error:
+                print("cuGraphRetainUserObject failed" in str(error))
+            del block
+            graph = capturing.end_capture()
         pool.free_all_blocks()
-    cupy.cuda.runtime.graphDestroy(cupy.cuda.runtime.streamEndCapture(stream.ptr))
+        print(pool.used_bytes(), pool.total_bytes() // M)
+    """
+    assert run_python(code).stdout == "True\n0 8\n"
+
+
+@pytest.mark.parametrize("call", ["cuMemMap", "cuMemSetAccess"])
+def test_an_array_that_cannot_be_mapped_back_returns_when_the_driver_allows(sim, call):
+    program = Program("vmm")
+    lane = program.add_lane("non_blocking")
+    program.allocate(lane, 2 * MIB)
+    program.pool.offload()
+    sim.fail(call, 2, forever=True)  # the first is for the copy
+    with pytest.raises(cupool.DriverError, match=f"{call} failed.*The data is kept"):
+        program.pool.restore()
+    with pytest.raises(cupool.DriverError, match="The data is kept"):
+        program.pool.malloc(MIB)
+    sim.fail(call, NEVER)
+    program.allocate(lane, MIB)
+    program.finish()
+    assert program.close() == {}

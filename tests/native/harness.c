@@ -142,15 +142,19 @@ cp_options options_for(cp_backend backend) {
     return (cp_options){.backend = backend, .cache_limit = UINT64_MAX, .slack = 0.01, .move_budget = 0.02};
 }
 
+/* Only a pool in a registry hears of captures. */
+static cp_registry *latest_registry;
+
 cp_pool *open_pool(cp_options options) {
     cp_pool *pool;
-    OK(cp_pool_open(&options, 0, &pool));
+    CHECK((latest_registry = cp_registry_new(&options)));
+    OK(cp_registry_pool(latest_registry, 0, &pool));
     return pool;
 }
 
 void close_pool(cp_pool *pool) {
-    CHECK(cp_pool_close(pool));
-    cp_pool_destroy(pool);
+    CHECK(pool == cp_registry_find(latest_registry, 0) && cp_registry_close(latest_registry));
+    cp_registry_destroy(latest_registry);
 }
 
 void check_pool(cp_pool *pool) {

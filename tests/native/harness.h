@@ -74,6 +74,7 @@ CUgraphExec end_capture(cp_stream_name stream);
 
 cp_options options_for(cp_backend backend);
 cp_pool *open_pool(cp_options options);
+/* It must be the one that was opened last. */
 void close_pool(cp_pool *pool);
 void check_pool(cp_pool *pool);
 cp_counters counters_of(cp_pool *pool);

@@ -51,7 +51,8 @@ def growth(blocks: BlockList) -> str:
         finished_passes = call_sites.passes(stack) - 1  # the last may be the one that failed
         if counts[stack] >= finished_passes >= _FEWEST_STEPS and call_sites.name(stack):
             place = origin(call_sites.name(stack), call_sites.callers(stack))
-            return f"Grown in every step, to {format_bytes(size)} in {plural(counts[stack], 'block')}: {place}"
+            amount = f"{format_bytes(size)} in {plural(counts[stack], 'block')}"
+            return f"One line has left memory behind every time it ran, {amount} so far: {place}"
     return ""
 
 

@@ -122,7 +122,8 @@ def on_needed_arrays(now: Snapshot, refusal: Refusal, work: Work) -> str:
             f"{work.results.contents}. Use each result before you make the next, or move it to the host with .get()."
         )
     else:
-        advice = _on_the_call(refusal, work, sum(inputs.values()))
+        given = sum(size for address, size in inputs.items() if address not in work.outer_inputs)
+        advice = _on_the_call(refusal, work, given)
     return f"{advice} On Dask, use smaller chunks, or fewer threads for each worker." if refusal.on_dask else advice
 
 
@@ -175,14 +176,14 @@ def _on_the_call(refusal: Refusal, work: Work, input_bytes: int) -> str:
 
 
 def _largest_temporaries(work: Work) -> str:
-    """Such as "2 of 1.00 GiB with shape (8,) and data type int64; one of 3.00 MiB as a work area"."""
+    """Such as "2 arrays of 1.00 GiB each, with shape (8,) and data type int64; 3.00 MiB as a work area"."""
     kinds = Counter(
         (size, f"with {work.layouts[address]}" if address in work.layouts else "as a work area")
         for address, size in work.temporaries.items()
     )
     largest = sorted(kinds.items(), key=lambda kind: -kind[0][0] * kind[1])
     shown = [
-        f"{'one' if count == 1 else count} of {format_bytes(size)} {what}"
+        f"{format_bytes(size)} {what}" if count == 1 else f"{count} arrays of {format_bytes(size)} each, {what}"
         for (size, what), count in largest[:_TEMPORARIES_SHOWN]
     ]
     others = sum(count for _, count in largest[_TEMPORARIES_SHOWN:])

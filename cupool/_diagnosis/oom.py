@@ -140,6 +140,7 @@ class _Account:
             self._line,
             seen.wanted,
             inputs=self._sizes_of(seen.inputs),
+            outer_inputs=seen.outer_inputs,
             temporaries=temporaries,
             layouts={
                 address: max(seen.arrays[address], key=lambda layout: (not layout.is_view, layout.bytes))

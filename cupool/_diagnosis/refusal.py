@@ -53,6 +53,8 @@ class Work:
     wanted: Layout | None
     """The array that the request was for."""
     inputs: dict[int, int]
+    outer_inputs: frozenset[int]
+    """Those inputs that only the calls which led to the line were given."""
     temporaries: dict[int, int]
     """Made by the line or by the call on it, and held by no variable outside that call."""
     layouts: dict[int, Layout]

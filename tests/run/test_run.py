@@ -160,7 +160,7 @@ def test_the_summary_names_the_lines_at_the_peak(run, tmp_path):
     assert lines[4].startswith("30.00 MiB 15% 3 blocks job.py:3")
     assert lines[6].startswith("cupool: verdict: fits in 1.00 GiB with")
     assert re.search(r"\(process \d+, vmm backend\)$", lines[0])
-    assert "fixed shapes" in lines[7]
+    assert "computed no values" in lines[7]
     page = (tmp_path / "job.html").read_text("utf-8")
     assert ">job.py:4" in page
     assert "This is an estimate" in page

@@ -110,15 +110,15 @@ def test_a_library_calls_temporaries(fail, cupy, program, call):
     text = advice(fail(program, imaging=library(cupy, FILTERS)))
     assert text.startswith(f"split `{call}` at job.py:2 into smaller pieces")
     assert (
-        "Its input takes 100.00 MiB. Its own temporary arrays take 500.00 MiB: one of 300.00 MiB with shape "
-        "(300, 512, 512) and data type float32; one of 200.00 MiB with shape (200, 512, 512) and data type int32."
+        "Its input takes 100.00 MiB. Its own temporary arrays take 500.00 MiB: 300.00 MiB with shape "
+        "(300, 512, 512) and data type float32; 200.00 MiB with shape (200, 512, 512) and data type int32."
     ) in text
     assert not re.search(r"del |\.copy\(\)|padded|corner|_filters", text)
 
 
 def test_a_library_calls_own_half_built_list(fail, cupy):
     text = advice(fail("x = volume()\nimaging.hessian(x)", imaging=library(cupy, FILTERS)))
-    assert text.startswith("split `imaging.hessian(x)` at job.py:2") and "9 of 100.00 MiB with shape" in text
+    assert text.startswith("split `imaging.hessian(x)` at job.py:2") and "9 arrays of 100.00 MiB each" in text
 
 
 def test_a_call_with_no_source_is_named_by_its_function(pool, cupy):
@@ -142,6 +142,11 @@ def test_a_call_with_no_source_is_named_by_its_function(pool, cupy):
 def test_the_calls_own_input_is_not_to_be_deleted(fail, program):
     text = advice(fail(program))
     assert re.match(r"split `.*` at job.py:2 .* Its input takes 600.00 MiB\.", text) and "del " not in text
+
+
+def test_an_outer_calls_argument_is_not_counted_as_the_input(fail):
+    text = advice(fail("def f(a):\n    b = a.copy()\n    return b.copy()\nx = cupy.empty(400 << 20, 'b')\nf(x)"))
+    assert text.startswith("split `b.copy()` at job.py:3") and "Its input takes 400.00 MiB." in text
 
 
 def test_the_variable_to_delete_is_not_the_larger_input(fail):

@@ -199,7 +199,7 @@ LEAK = """
 def test_a_leak_of_views_ends_a_program(tmp_path):
     text = run_python(LEAK, cwd=tmp_path, check=False).stderr
     assert "`cache` in __main__ holds 31 views of 1.00 MiB that keep 15.50 GiB alive: shape (512, 512), float32" in text
-    assert "Grown in every step, to 15.50 GiB in 31 blocks: <string>:8 (smooth), called from <string>:15" in text
+    assert "every time it ran, 15.50 GiB in 31 blocks so far: <string>:8 (smooth), called from <string>:15" in text
     assert advice(text).startswith("call .copy() on the views that you keep in `cache`, which would free 15.47 GiB")
 
 
@@ -214,7 +214,7 @@ def test_a_ring_of_arrays_has_not_grown(pool, cupy, refusal, tmp_path):
         for _ in range(50):
             ring.append(cupy.empty(100 * MiB, "b"))
     error = refusal(pool, 400 * MiB)
-    assert "`ring`" in advice(error) and "Grown" not in str(error)
+    assert "`ring`" in advice(error) and "every time it ran" not in str(error)
 
 
 def test_a_leak_comes_before_a_remedy_that_would_only_put_it_off(pool, cupy, refusal):

@@ -8,6 +8,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from cupool._diagnosis.failed_line import Stack, expression_in
@@ -37,6 +38,8 @@ class Glance:
     """Only the variables of the failed library call lead to these."""
     inputs: frozenset[int]
     """The named blocks that the failed call, or a running call of the user's, was given."""
+    outer_inputs: frozenset[int]
+    """Those of them that the failed call itself was not given."""
     arrays: Mapping[int, list[Layout]]
     """The arrays in each block that is not named. The base of a view is left out, if only views refer to it."""
     wanted: Layout | None
@@ -64,13 +67,14 @@ def _take(blocks: Blocks, request: int, stack: Stack) -> Glance:
     named |= reached(starts.of_running_libraries(leaving_out=stack.called))
     called = reached(roots.in_frames(reversed(stack.called)))
     arrays, wanted = _unnamed_arrays(blocks, named, request)
-    inputs = (called & named).union(_mentioned(blocks, stack))
-    return Glance(named, reached(roots.saved_traceback()), called - named, inputs, arrays, wanted)
+    given = (called & named).union(_mentioned(blocks, stack.own[:1]))
+    inputs = given.union(_mentioned(blocks, stack.own[1:]))
+    return Glance(named, reached(roots.saved_traceback()), called - named, inputs, inputs - given, arrays, wanted)
 
 
-def _mentioned(blocks: Blocks, stack: Stack) -> Iterator[int]:
+def _mentioned(blocks: Blocks, frames: list[FrameType]) -> Iterator[int]:
     """The blocks of the variables in each running expression. Compiled code has no frame to show its arguments."""
-    for frame in stack.own:
+    for frame in frames:
         variables = dict(local_variables(frame))
         for name in expression_in(frame).names:
             address = blocks.address_under(variables.get(name, dict.get(frame.f_globals, name)))

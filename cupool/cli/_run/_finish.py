@@ -143,7 +143,7 @@ def _paragraph(sentences: list[str]) -> list[str]:
 
 
 def _estimate_note(settings: Settings) -> str:
-    scope = "" if settings.compute else ", for code with fixed shapes"
+    scope = "" if settings.compute else ", which computed no values"
     return (
         f"This is an estimate from the simulator{scope}. "
         "It leaves out the CUDA context and what the CUDA libraries allocate for themselves."

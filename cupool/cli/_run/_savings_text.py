@@ -61,9 +61,8 @@ def on_mpi(outcome: Outcome) -> list[str]:
     if not users or all(usage.rank for usage in users):
         return []
     idle = max(usage.peak_held_bytes - usage.peak_live_bytes for usage in users)
-    return _on_mpi(
-        f"With --backend vmm a process would hold up to {size(idle)} less; --savings gives the GPU it needs."
-    )
+    gain = f"With --backend vmm a process would hold up to {size(idle)} less."
+    return _on_mpi(f"{gain} Add --savings to see how large a GPU it would then need.")
 
 
 def _on_mpi(gain: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Recording what a program allocates, reading traces, and reporting on them. See docs/profiling.md.
+"""Recording what a program allocates, reading traces, and reporting on them. See docs/traces.md.
 
 `__all__` lists what is public. The other names are the way in for the rest of cupool, and may change between releases.
 """

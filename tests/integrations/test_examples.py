@@ -41,9 +41,7 @@ def test_one_pool_holds_little_more_than_is_live(second, figure):
 
 
 def test_the_manuals_examples_run(sim):
-    page = ROOT / "docs/integrations.md"
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    result = run_python(
-        "import cupool.sim; cupool.sim.enable(); import cupy\n" + "".join(examples) + "print(len(handle))"
-    )
-    assert (result.stdout, result.stderr) == ("64\n", "")
+    sharing, ipc, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/libraries.md").read_text(), re.DOTALL)
+    for code, expected in ((sharing, "1.0 GiB held\n"), (f"{ipc}print(len(handle))", "64\n")):
+        result = run_python(f"import cupool.sim; cupool.sim.enable()\n{code}")
+        assert (result.stdout, result.stderr) == (expected, "")

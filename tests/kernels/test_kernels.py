@@ -75,4 +75,5 @@ def test_nothing_of_it_is_loaded_unless_asked_for():
 
 def test_the_manuals_example_runs(environment):
     page = (TESTS.parent / "docs/simulator.md").read_text()
-    run_python(page.partition("```python")[2].partition("```")[0], environment)
+    code, output = (page.partition(f"```{kind}\n")[2].partition("```")[0] for kind in ("python", "text"))
+    assert run_python(code, environment).stdout == output

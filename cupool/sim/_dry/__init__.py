@@ -1,4 +1,4 @@
-"""What lets a program run to its end at full size, with nothing computed. See docs/dry-run.md.
+"""What lets a program run to its end at full size, with nothing computed. See docs/simulator.md.
 
 The CUDA libraries return at once, having taken from the pool what CuPy takes for them. This goes on top of the
 simulator, which must be running with `data=False`, and CuPy must be installed.

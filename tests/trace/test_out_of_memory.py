@@ -331,7 +331,7 @@ def test_compaction_that_was_not_allowed(pool, sim, cupy, refusal):
     pool.malloc(16000 * MiB)
     kept = [pool.malloc(size * MiB) for size in (12, 20) * 500][::2]
     *_, note, _, last = str(refusal(pool, 9500 * MiB)).splitlines()
-    assert re.fullmatch(r'Compaction would have freed .*, but the option is compact="never"\.', note)
+    assert re.fullmatch(r'Compaction would have freed .* only with compact="always"\.', note)
     assert advice(last).startswith('use `cupool.install(compact="always")`')
     assert "no other thread or library uses the GPU while an allocation is short of memory" in last
     pool.compact()

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -7,9 +7,10 @@ import pytest
 from support import run_python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bench/**/README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bench/**/README.md"))]
 # Other pages' examples are tested with their parts.
-RUNNABLE = ["README.md", "docs/allocator.md", "docs/streams.md", "docs/full-gpu.md"]
+RUNNABLE = ["adopt", "full-gpu", "reference", "design", "try-it", "traces"]
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
 def anchors(page):
@@ -25,20 +26,28 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_readme_lists_every_page_of_the_manual():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
+
+
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_examples_run(sim, page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    examples = EXAMPLE.findall((ROOT / f"docs/{page}.md").read_text())
     code = (
-        "import cupool.sim\ncupool.sim.enable()\n"
-        f"for example in {examples!r}:\n    exec(example, {{}})\n    cupool.uninstall()\n"
+        "import cupool.sim\ncupool.sim.enable(data=False)\n"
+        f"for example, _ in {examples!r}:\n    exec(example, {{}})\n    cupool.uninstall()\n    print('---')\n"
         "print('violations:', cupool.sim.violations())"
     )
-    assert examples and run_python(code, cwd=tmp_path).stdout.endswith("violations: []\n")
+    *outputs, end = run_python(code, cwd=tmp_path).stdout.split("---\n")
+    assert examples and end == "violations: []\n"
+    for (_, shown), output in zip(examples, outputs, strict=True):
+        assert not shown or output == shown
 
 
 def test_the_readmes_example_runs_out_of_memory_on_cupys_pool():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    without = example.replace('cupool.install(limit="8GiB")', "")
+    example = EXAMPLE.search((ROOT / "README.md").read_text())[1]
+    without = example.replace("cupool.install()", "")
     start = "import cupool.sim\ncupool.sim.enable(capacity='8GiB', data=False)\n"
     assert "OutOfMemoryError" in run_python(start + without, check=False).stderr
     run_python(start + example)

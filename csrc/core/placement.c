@@ -356,7 +356,7 @@ cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *b
         if (plain || !suspect) break;
     } while (cp_backing_fall_back(backing));
     cp_span *range = status == CP_NO_MEMORY ? fit_in_any_zone(request, request->size) : NULL; /* for a small block */
-    return range ? take(placer, range, block) : status;
+    return range && !would_pin_much(&placer->space, range, request->size) ? take(placer, range, block) : status;
 }
 
 static cp_status place_partly_on_host(const miss *job, run_plan *plan, uint64_t budget, cp_block *block) {

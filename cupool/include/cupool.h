@@ -37,14 +37,16 @@ CUPOOL_API const char *cupool_last_error(void);
 CUPOOL_API cupool_status cupool_malloc(void **pointer, size_t size, int device, void *stream);
 
 /* Frees a block from cupool_malloc, even if its pool has been uninstalled since. Work already queued on `stream`, or
- * on the stream it was allocated on, may go on using it. It is quickest when those two are the same. */
+ * on the stream it was allocated on, may go on using it. It is quickest when those two are the same. It may be called
+ * in a host callback. */
 CUPOOL_API cupool_status cupool_free(void *pointer, int device, void *stream);
 
 /* The block that contains `pointer` is also in use on `stream`, which must exist until the block is freed. The block
  * may be CuPy's. */
 CUPOOL_API cupool_status cupool_record_stream(void *pointer, int device, void *stream);
 
-/* Waits for the GPU, and returns the device's idle memory to the driver. */
+/* Waits for the GPU, and returns the device's idle memory to the driver. During a capture, that happens when the
+ * capture ends. */
 CUPOOL_API cupool_status cupool_trim(int device);
 
 /* The bytes in live blocks, and the bytes held, for all libraries together. Either pointer may be NULL. */

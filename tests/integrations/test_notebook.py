@@ -172,23 +172,16 @@ def test_offload_and_restore(run):
     assert "192.00 MiB on the GPU and 0 B in host memory" in run("%cupool restore").text
 
 
-def test_the_kernels_own_threads_allow_compaction_and_a_busy_one_does_not(run):
+def test_following_the_advice_to_compact_keeps_the_one_pool(run):
     run("""
-        import threading
         pool = cp.get_default_memory_pool()
         pool.malloc(16000 << 20)
-        kept = [pool.malloc(size << 20) for size in (12, 20) * 500][::2]
-        def spin():
-            while busy:
-                pass
-        busy = True
-        thread = threading.Thread(target=spin, name="spinner")
-        thread.start()
+        kept = [pool.malloc(16 << 20) for _ in range(1000)][::2]
     """)
-    error = run("pool.malloc(9500 << 20)", fails=True).error
-    run("busy = False; thread.join()")
-    assert re.search(r"Compaction would have freed .* the thread 'spinner' might use the GPU", error)
-    run("%%cupool\nlarge = pool.malloc(9500 << 20)")
+    error = run("pool.malloc(8000 << 20)", fails=True).error
+    advice = re.search(r"Compaction would have freed .*help: run `(.*?)` in a cell", error, re.DOTALL)[1]
+    run(f"{advice}\nlarge = pool.malloc(8000 << 20)\nassert cp.get_default_memory_pool() is pool")
+    assert run("%cupool").text.count("gpu0 has") == 1
 
 
 def test_the_advice_is_for_a_cell(run):

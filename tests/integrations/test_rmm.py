@@ -59,7 +59,7 @@ def test_rmm_and_cupy_share_the_pool():
 
         # RMM follows to a new pool. After uninstall it has its own resource again, and old blocks can be freed.
         old = resource.allocate(MIB)
-        newer = cupool.install(limit="128MiB", libraries=[])
+        newer = cupool.install("malloc", limit="128MiB", libraries=[])
         new = resource.allocate(2 * MIB)
         assert (pool.used_bytes(), newer.used_bytes()) == (MIB, 2 * MIB)
         cupool.uninstall()

@@ -71,7 +71,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     release = f", release {report.driver_release}" if report.driver_release else ""
     yield "Driver", f"CUDA {report.driver_cuda}{release}{where}" if report.driver_cuda else "none that works"
     for device in report.devices:
-        peers = f", peers: {', '.join(map(str, device.peers)) or 'none'}" if len(report.devices) > 1 else ""
+        peers = f", peer devices: {device.peers or 'none'}" if len(report.devices) > 1 else ""
         vmm = "virtual memory" if device.vmm else "no virtual memory"
         yield f"Device {device.id}", f"{device.name}, {format_bytes(device.total_bytes)}, {vmm}{peers}"
     if not report.devices:

@@ -232,6 +232,29 @@ static void a_stream_is_not_blocking_because_an_earlier_one_with_its_handle_was(
     destroy_stream(later);
 }
 
+/* The later stream waits for the earlier one's work. A graph that it captures does not. */
+static void a_graph_takes_no_inherited_memory_that_is_still_in_use(void) {
+    configure(1, PAGES(4));
+    pool = open_pool(options_for(CP_VMM));
+    cp_stream_name earlier = new_stream(LASTING);
+    block busy = allocate(pool, earlier, PAGES(4));
+    finish(earlier);
+    queue_read(reads, busy, earlier);
+    release(pool, busy, earlier);
+    destroy_stream(earlier);
+    cp_stream_name later = new_stream(LASTING);
+    block kept = allocate(pool, later, PAGES(1));
+    OK(kept.status || begin_capture(later, CU_STREAM_CAPTURE_MODE_RELAXED, 0));
+    block temporary = allocate(pool, later, PAGES(2));
+    OK(temporary.status);
+    release(pool, temporary, later);
+    CUgraphExec graph = end_capture(later);
+    OK(cuGraphLaunch(graph, handle_of(first)) || cuGraphExecDestroy(graph));
+    finish(first);
+    release(pool, kept, later);
+    destroy_stream(later);
+}
+
 static void *begin_capture_on(void *stream) {
     use_device(0);
     OK(begin_capture(*(cp_stream_name *)stream, CU_STREAM_CAPTURE_MODE_RELAXED, 0));
@@ -317,6 +340,7 @@ int main(int count, char **arguments) {
         CASE(the_end_of_a_stream_says_nothing_of_an_earlier_one_with_its_handle),
         CASE(a_stream_is_not_blocking_because_an_earlier_one_with_its_handle_was),
         CASE(a_shortage_during_a_capture_respects_a_peers_recorded_stream),
+        CASE(a_graph_takes_no_inherited_memory_that_is_still_in_use),
         CASE(scratch_memory_that_is_freed_late_is_not_stranded),
         CASE(the_observer_sees_a_block_that_is_taken_again),
     };

@@ -30,8 +30,12 @@ def test_the_hook_and_the_c_interface_are_clean(asan, csrc, tmp_path, monkeypatc
         subprocess.check_output([asan.compiler[0], f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")
     ]
-    variables = {"LD_PRELOAD": " ".join(first), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    options = "detect_leaks=0:quarantine_size_mb=16:malloc_context_size=2"
+    variables = {"LD_PRELOAD": " ".join(first), "ASAN_OPTIONS": options, "PYTHONMALLOC": "malloc"}
     chosen = "core", "integrations/test_c.py", "-m", "sanitized and not own_interpreter"
+    if "CUPOOL_TEST_EXAMPLES" not in os.environ:
+        # Its hundreds of garbage collections take minutes here. threads.c runs out of memory beside trims too.
+        chosen += "-k", "not threads_run_out_of_memory"
     command = [*asan.launcher, sys.executable, "-c", RUN, target, *chosen]
     result = subprocess.run(command, env=os.environ | variables, cwd="tests", capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -194,6 +194,14 @@ uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, u
     return bytes;
 }
 
+void cp_order_set_aside(cp_order *order, const cp_owner *only) {
+    CP_FOR_EACH_OWNER (owner, &order->owners) {
+        if (!may_give_up(owner, order->untracked, 0) || (only && owner != only)) continue;
+        while (owner->first_pending) put(order, dequeue(owner), order->untracked);
+        cp_heap_transfer(&order->space->heap, &owner->list, UINT64_MAX, &order->untracked->list);
+    }
+}
+
 void cp_order_settle(cp_order *order) {
     CP_FOR_EACH_OWNER (owner, &order->owners) {
         cp_block *block = owner->first_pending, *next;

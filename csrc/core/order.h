@@ -68,6 +68,8 @@ void cp_order_advance(cp_order *order, uint64_t tick);
 uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, uint64_t horizon);
 /* Moves what those owners freed by `done` to `list`. */
 void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon, cp_free_list *list);
+/* Moves what has been freed, by all streams or by one, to the `untracked` list, where no stream reuses it. */
+void cp_order_set_aside(cp_order *order, const cp_owner *only);
 /* Frees the pending blocks up to `done`, each to its own stream. */
 void cp_order_settle(cp_order *order);
 /* The same for dropped blocks that a group of graphs made, which become more of its scratch memory. */

@@ -61,6 +61,8 @@ static cp_status trim(cp_pool *pool, const cp_owner *only) {
     cp_status status = for_graphs ? cp_pool_wait(pool) : CP_OK;
     if (!status) status = cp_pool_shrink(pool, 0, only);
     pool->owes_trim = status == CP_CAPTURING;
+    /* What is freed from now on may be a graph's input, which CuPy's trim would have found live. */
+    if (pool->owes_trim) cp_order_set_aside(&pool->order, only);
     if (status) return pool->owes_trim ? CP_OK : status;
     cp_policy_note_trim(&pool->placer.policy, pool->placer.live);
     pool->known_overflow = 0;
@@ -72,7 +74,7 @@ static cp_status trim(cp_pool *pool, const cp_owner *only) {
 void cp_pool_catch_up(cp_pool *pool) {
     uint64_t cache_limit = pool->placer.policy.cache_limit;
     if (pool->lost || cp_open_captures) return;
-    if (pool->owes_trim) trim(pool, NULL);
+    if (pool->owes_trim) trim(pool, pool->order.untracked);
     bool over = pool->owes_shrink && cp_pool_spare_bytes(pool) > cache_limit && (pool->device >= 0 || !cache_limit);
     pool->owes_shrink = over && cp_pool_shrink(pool, pool->placer.live + cache_limit / 2, NULL);
 }

@@ -100,7 +100,8 @@ cp_status cp_wait_beside_capture(int device) {
     uint64_t address;
     CP_TRY(cp_streams_visit(wait_for_stream, &device));
     CP_ENTER(device);
-    CP_TRY(CU(MemAlloc, &address, 1));
+    /* A full device has no room even for one byte, but managed memory needs none. */
+    if (CU(MemAlloc, &address, 1)) CP_TRY(CU(MemAllocManaged, &address, 1, CU_ATTACH_GLOBAL));
     return CU(MemFree, address);
 }
 

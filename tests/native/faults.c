@@ -305,6 +305,30 @@ static void forgive_unwatched_graphs(void) {
     }
 }
 
+/* Some waits make an allocation of one byte. If the driver refuses to free it, the core gives it up. */
+static uint64_t probes[MOST_CALLS];
+static size_t probe_count;
+static int (*inner_allocate)(uint64_t *, size_t), (*inner_free)(uint64_t);
+
+static int note_probe(uint64_t *address, size_t size) {
+    int result = inner_allocate(address, size);
+    if (!result && size == 1) probes[probe_count++] = *address;
+    return result;
+}
+
+static int forget_probe(uint64_t address) {
+    int result = inner_free(address);
+    if (!result && probe_count && probes[probe_count - 1] == address) probe_count--;
+    return result;
+}
+
+static void forgive_refused_probes(void) {
+    for (; probe_count; probe_count--) {
+        CHECK(fault.call && (!strcmp(fault.call, "cuMemFree") || fault.kind == ALL_FOR_GOOD));
+        OK(cuMemFree_v2(probes[probe_count - 1]));
+    }
+}
+
 static void check_all_memory_can_be_had(void) {
     struct cusim_options options;
     cusim_get_options(&options);
@@ -329,6 +353,7 @@ static void run(test_case scenario, size_t nth, fault_kind kind) {
     scenario.run();
     cusim_drain();
     CHECK(!wrong_reads(reads));
+    forgive_refused_probes();
     if (pool) forgive_unwatched_graphs();
     if (pool && fault.call) check_all_memory_can_be_had();
     destroy_stream(first), destroy_stream(second), destroy_stream(borrowed);
@@ -366,6 +391,8 @@ int main(int count, char **arguments) {
     reads = new_log();
     fault.lifted = true;
     intercept(decide);
+    inner_allocate = cp_cu.MemAlloc, cp_cu.MemAlloc = note_probe;
+    inner_free = cp_cu.MemFree, cp_cu.MemFree = forget_probe;
     rehearsing = true; /* the first run alone retains contexts, and checks the steps that come before a fault */
     run(scenario, 0, ONCE);
     rehearsing = false;

@@ -38,7 +38,7 @@ class DriverFault:
                 self.left = 1 if self.forever else NEVER
 
 
-def scenario(program, errors):
+def scenario(program, errors, capture=True):
     """Reaches a lane, other streams' memory, a full device, a capture and a trim. It carries on past any error."""
 
     def attempt(step, *arguments):
@@ -64,6 +64,8 @@ def scenario(program, errors):
     attempt(program.call, legacy, program.pool.stats)
     attempt(program.call, legacy, program.pool.free_all_blocks)
     use(first, 30 * MIB)
+    if not capture:
+        return
     if program.pinned:
         first.finish()  # during a capture, a pinned pool waits for no other stream
     program.begin_capture(second, MODES[-1])
@@ -115,7 +117,9 @@ def test_a_failed_driver_call_is_named_and_harms_nothing(sim, thread_state, back
     for name, count in sorted(census.calls.items()):
         for nth, forever in [(count, False), (1, True)]:
             program, errors = start(backend, DriverFault(name, nth, forever)), []
-            scenario(program, errors)
+            # A wait beside a capture makes an allocation of one byte, and gives that up if cuMemFree refuses. The
+            # page would be missing from later tests, so that case is left to faults.c, which can free it.
+            scenario(program, errors, capture=name != "cuMemFree")
             check_recovery(program)
             for message in errors:
                 assert f"{name} failed with CUDA_ERROR" in message or "memory" in message or "not start" in message

@@ -4,6 +4,7 @@
 #include "memory.h"
 #include "work.h"
 
+#include <dlfcn.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 
@@ -106,12 +107,18 @@ static _Atomic uint64_t refused_bytes;
 
 uint64_t cusim_take_refused_bytes(void) { return atomic_exchange(&refused_bytes, 0); }
 
+/* A pool that is refused makes room and tries again, or raises an error of its own. */
+static bool is_in_cupools_core(const void *code) {
+    Dl_info found;
+    return dladdr(code, &found) && strstr(found.dli_fname, "/cupool/_core.");
+}
+
 CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t size) {
     ENTER(cuMemAlloc);
     int device = 0;
     TRY(begin_allocation(size, &device));
     struct region *region = sim_allocate(device, size);
-    if (!region) refused_bytes = size;
+    if (!region && !is_in_cupools_core(__builtin_return_address(0))) refused_bytes = size;
     if (!region) return CUDA_ERROR_OUT_OF_MEMORY;
     *pointer = region->span.start;
     return CUDA_SUCCESS;

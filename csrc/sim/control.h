@@ -85,7 +85,7 @@ int cusim_take_violation(char *buffer, size_t size);
 void cusim_observe_reads(void (*observer)(size_t bytes));
 /* The name of this thread's last call that is not simulated, or NULL. Reading clears it. */
 const char *cusim_take_unsupported(void);
-/* The size of the last cuMemAlloc for which a device had no room, or 0. Reading clears it. */
+/* The size of the last cuMemAlloc from outside a pool for which a device had no room, or 0. Reading clears it. */
 uint64_t cusim_take_refused_bytes(void);
 
 /* Does the library work that was launched with `key`, and says how it went. A graph's work may be `replayed`. */

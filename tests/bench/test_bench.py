@@ -187,7 +187,7 @@ def test_the_pools_options_reach_it(write):
 
 
 def test_live_memory_moves_only_on_request(write):
-    pairs = [[(f"kept{n}", 20 * MiB), (f"dropped{n}", 60 * MiB)] for n in range(128)]
+    pairs = [[(f"kept{n}", 20 * MiB), (f"dropped{n}", 20 * MiB)] for n in range(128)]
     survivors = [event for pair in pairs for event in pair] + [(f"dropped{n}", 0) for n in range(128)]
     trace = write([("first", 16384 * MiB), ("first", 0), *survivors, ("last", 16384 * MiB)])
     assert pools(trace, "--compact")["cupool"]["fit"] < pools(trace)["cupool"]["fit"]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import cupy
 
 from cupool import sim
-from cupool.cli._doctor.checks import chunks, driver, full_device, relocation, rig, streams
+from cupool.cli._doctor.checks import chunks, driver, full_device, operations, relocation, rig, streams
 from cupool.cli._doctor.checks.data import MIB, PAGE
 
 
@@ -224,7 +224,7 @@ def the_second_chunk_is_unknown(liar):
     def answer(address):
         return SimpleNamespace(type=0) if liar.in_second_chunk(address) else query(address)
 
-    liar.patch(cupy.cuda.runtime, "pointerGetAttributes", answer)
+    liar.patch(operations.runtime, "pointerGetAttributes", answer)
 
 
 class CarelessPool:

@@ -401,8 +401,8 @@ def test_a_shortage_is_no_failure(sim, run):
     assert outcome.status == "unfinished" and "too little free memory" in outcome.reason
 
 
-def test_a_fault_that_plain_memory_shares_is_not_blamed_on_the_chunks(run, monkeypatch, cupy):
-    monkeypatch.setattr(cupy.cuda.runtime, "memcpy2DAsync", lambda *arguments: None)
+def test_a_fault_that_plain_memory_shares_is_not_blamed_on_the_chunks(run, monkeypatch):
+    monkeypatch.setattr(operations.runtime, "memcpy2DAsync", lambda *arguments: None)
     outcome = run("copies_2d_lane")
     assert outcome.status == "unfinished" and "ordinary GPU memory too" in outcome.reason
 

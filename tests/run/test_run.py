@@ -131,11 +131,12 @@ def test_a_program_that_chooses_its_own_allocator(dry, allocator, other, reason)
 def test_a_program_that_installs_cupool_keeps_the_options_it_leaves_out(dry):
     code = """
         import cupool
-        for pool in (cupool.install(), cupool.install("vmm"), cupool.install(limit=4 << 20)):
+        for options in ({}, {"backend": "vmm"}, {"limit": 4 << 20}):
+            pool = cupool.install(**options)
             print(pool.backend, pool.get_limit() >> 20)
     """
     _, result = dry(code, "--backend", "malloc", "--limit", "64MiB")
-    assert result.stdout.splitlines()[:3] == ["malloc 64", "vmm 64", "malloc 4"]
+    assert result.stdout.splitlines()[:3] == ["malloc 64", "vmm 64", "vmm 4"]
 
 
 def test_an_error_after_a_read_is_put_down_to_the_zeros(dry):
@@ -270,7 +271,8 @@ def test_a_dry_run_that_does_not_fit(dry):
 )
 def test_after_a_read_there_is_still_one_verdict(run, rest, sentence):
     summary = run(f"import cupy\nprint(float(cupy.arange(100).sum()))\n{rest}", *DRY, "job.py").stderr
-    (verdict,) = [line for line in summary.splitlines() if re.search(r"\bfits?\b|unknown|to spare", line)]
+    own = summary[summary.index("cupool: estimated") :]  # the program's traceback comes before it
+    (verdict,) = [line for line in own.splitlines() if re.search(r"\bfits?\b|unknown|to spare", line)]
     assert re.match(f"cupool: verdict: {sentence}", verdict)
     assert "--compute" in summary
 

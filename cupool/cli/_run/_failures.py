@@ -74,8 +74,7 @@ class Failures:
         number, work = self._latest
         if number >= 0 and work == self._work():
             self._note("gave_up", number)
-        # cupool's malloc backend is refused too, and then makes room and tries again.
-        if (size := _memory.take_refused_bytes()) and not _memory.uses_malloc():
+        if size := _memory.take_refused_bytes():
             self._note("unexplained", size)
 
     def _watch(self, error_type: Any, on_error: Callable[..., None]) -> None:

@@ -19,10 +19,6 @@ def pools() -> Iterator[tuple[int, str, Stats]]:
                 yield device, part.backend, part.stats()
 
 
-def uses_malloc() -> bool:
-    return any(backend == "malloc" for _, backend, _ in pools())
-
-
 def device_bytes(device: int) -> int:
     """All that the device has, or 0 if the driver will not say."""
     info = ffi.new("cp_device_info *")

@@ -18,7 +18,7 @@ static void catch_up(cp_pool *pool, int device) {
     cp_pool_unlock(pool);
 }
 
-static uint64_t key_of(uintptr_t stream, int device) {
+uint64_t cp_announced_stream_key(uintptr_t stream, int device) {
     return cp_stream_key(&(cp_stream_name){.handle = stream, .device = device});
 }
 
@@ -30,7 +30,7 @@ cp_status cp_announce_capture(uintptr_t stream, int device, bool lasting, uint64
 }
 
 void cp_announce_capture_begun(uintptr_t handle, int device) {
-    cp_stream *stream = cp_stream_at(key_of(handle, device));
+    cp_stream *stream = cp_stream_at(cp_announced_stream_key(handle, device));
     cp_graph *graph = NULL;
     if (stream && cp_graph_of(stream, true, &graph)) {
         cp_graph_drop(graph);
@@ -39,8 +39,6 @@ void cp_announce_capture_begun(uintptr_t handle, int device) {
     cp_graph_drop(graph);
     cp_stream_drop(stream);
 }
-
-uint64_t cp_announced_stream_key(uintptr_t stream, int device) { return key_of(stream, device); }
 
 void cp_announce_capture_end(uint64_t stream_key, bool may_trim) {
     if (!cp_device_count()) return; /* forked */
@@ -61,7 +59,8 @@ void cp_announce_stream_end(uintptr_t handle) {
 }
 
 void cp_announce_thread_end(void) {
-    for (int device = 0; device < cp_device_count(); device++) end_stream(key_of(CU_STREAM_PER_THREAD_HANDLE, device));
+    for (int device = 0; device < cp_device_count(); device++)
+        end_stream(cp_announced_stream_key(CU_STREAM_PER_THREAD_HANDLE, device));
 }
 
 bool cp_capture_is_open(void) { return cp_open_captures != 0; }

@@ -149,6 +149,7 @@ bool cp_order_inherit(cp_order *order, cp_owner *owner, bool may_follow) {
         if (!old->stream->destroyed || old->stream->foreign || old->epoch < cp_graph_horizon()) break;
         bool finished = has_finished(old->stream, may_follow ? owner->stream : NULL);
         if (finished) inherit_pending(order, owner, old);
+        if (may_follow) owner->last_free = CP_MAX(owner->last_free, old->last_free);
         if (!finished && !old->stream->marked && old->list.bytes) cp_order_fence_up_to(order, old->last_free);
         cp_heap_transfer(&order->space->heap, &old->list, finished ? UINT64_MAX : order->done, &owner->list);
         if (old->list.bytes || old->first_pending) break;

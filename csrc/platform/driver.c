@@ -77,23 +77,19 @@ static cp_status start(void) {
     return CP_OK;
 }
 
-static cp_status locked(cp_status (*step)(void)) {
-    pthread_mutex_lock(&start_lock);
-    cp_status status = step();
-    pthread_mutex_unlock(&start_lock);
-    return status;
-}
-
-static cp_status load_once(void) { return found ? CP_OK : load(); }
-
 static bool forked(void) { return device_count && started_in != cp_generation; }
 
-cp_status cp_driver_find(void) { return found ? CP_OK : locked(load_once); }
+cp_status cp_driver_find(void) {
+    if (found) return CP_OK;
+    CP_LOCK(&start_lock);
+    return found ? CP_OK : load();
+}
 
 cp_status cp_driver_start(void) {
     if (forked()) return cp_fail_forked();
     CP_TRY(cp_driver_find());
-    return locked(start);
+    CP_LOCK(&start_lock);
+    return start();
 }
 
 int cp_device_count(void) { return forked() ? 0 : device_count; }

@@ -20,17 +20,15 @@ cp_marker *cp_marker_share(cp_marker *marker) {
 
 void cp_marker_drop(cp_marker *marker) {
     if (!marker || --marker->references) return;
-    pthread_mutex_lock(&spares_lock);
+    CP_LOCK(&spares_lock);
     marker->next_spare = spares[marker->device];
     spares[marker->device] = marker;
-    pthread_mutex_unlock(&spares_lock);
 }
 
 static cp_marker *take_spare(int device) {
-    pthread_mutex_lock(&spares_lock);
+    CP_LOCK(&spares_lock);
     cp_marker *marker = spares[device];
     if (marker) spares[device] = marker->next_spare;
-    pthread_mutex_unlock(&spares_lock);
     return cp_marker_share(marker);
 }
 

@@ -11,9 +11,8 @@ static uint64_t serials;
 
 cp_stream *cp_stream_share(cp_stream *stream) {
     if (!stream) return NULL;
-    pthread_mutex_lock(&tree_lock);
+    CP_LOCK(&tree_lock);
     stream->references++;
-    pthread_mutex_unlock(&tree_lock);
     return stream;
 }
 
@@ -30,18 +29,16 @@ void cp_stream_drop(cp_stream *stream) {
 }
 
 static cp_stream *stream_from(uint64_t key) {
-    pthread_mutex_lock(&tree_lock);
+    CP_LOCK(&tree_lock);
     cp_stream *stream = CP_RECORD(cp_tree_from(streams, key, 0), cp_stream, node);
     if (stream) stream->references++;
-    pthread_mutex_unlock(&tree_lock);
     return stream;
 }
 
 static void forget(cp_stream *stream) {
-    pthread_mutex_lock(&tree_lock);
+    CP_LOCK(&tree_lock);
     if (!stream->destroyed) cp_tree_remove(&streams, &stream->node);
     stream->destroyed = true;
-    pthread_mutex_unlock(&tree_lock);
 }
 
 cp_stream *cp_stream_at(uint64_t key) {
@@ -66,7 +63,7 @@ cp_status cp_streams_visit(cp_status (*visit)(cp_stream *, void *), void *contex
 static cp_stream *add(uint64_t key, const cp_stream *model) {
     cp_stream *made = cp_new(sizeof *made);
     if (!made) return NULL;
-    pthread_mutex_lock(&tree_lock);
+    CP_LOCK(&tree_lock);
     cp_stream *stream = CP_RECORD(cp_tree_from(streams, key, 0), cp_stream, node);
     if (stream && stream->node.key == key) {
         free(made);
@@ -78,7 +75,6 @@ static cp_stream *add(uint64_t key, const cp_stream *model) {
         cp_tree_insert(&streams, &stream->node, key, 0);
     }
     stream->references++;
-    pthread_mutex_unlock(&tree_lock);
     return stream;
 }
 
@@ -150,9 +146,8 @@ static cp_status check_not_capturing(const cp_stream *stream) {
 }
 
 bool cp_stream_is_capturing(cp_stream *stream) {
-    pthread_mutex_lock(&stream->lock);
+    CP_LOCK(&stream->lock);
     cp_status status = is_reachable(stream, false) ? check_not_capturing(stream) : CP_OK;
-    pthread_mutex_unlock(&stream->lock);
     return status && status != CP_CONTEXT_LOST;
 }
 
@@ -189,18 +184,12 @@ bool cp_stream_cover(cp_stream *stream, uint64_t since, bool named, cp_marker **
     return covered;
 }
 
-static cp_status follow(const cp_stream *stream, const cp_marker *marker) {
+cp_status cp_stream_follow(cp_stream *stream, const cp_marker *marker) {
+    CP_LOCK(&stream->lock);
     if (stream->pauses) return CP_CAPTURING;
     CP_TRY(check_not_capturing(stream));
     CP_ENTER(stream->device);
     return cp_marker_precede(marker, stream->handle);
-}
-
-cp_status cp_stream_follow(cp_stream *stream, const cp_marker *marker) {
-    pthread_mutex_lock(&stream->lock);
-    cp_status status = follow(stream, marker);
-    pthread_mutex_unlock(&stream->lock);
-    return status;
 }
 
 static void pause_stream(cp_stream *stream, bool even_if_idle) {
@@ -210,25 +199,22 @@ static void pause_stream(cp_stream *stream, bool even_if_idle) {
 }
 
 void cp_stream_pause(cp_stream *stream) {
-    pthread_mutex_lock(&stream->lock);
+    CP_LOCK(&stream->lock);
     pause_stream(stream, false);
-    pthread_mutex_unlock(&stream->lock);
 }
 
 void cp_stream_resume(cp_stream *stream) {
-    pthread_mutex_lock(&stream->lock);
+    CP_LOCK(&stream->lock);
     stream->pauses--;
-    pthread_mutex_unlock(&stream->lock);
 }
 
 /* A blocking stream's memory may be in use on the legacy stream, which an event waits for and a query does not. */
 void cp_stream_close(cp_stream *stream) {
-    pthread_mutex_lock(&stream->lock);
+    CP_LOCK(&stream->lock);
     /* A borrowed stream's record may be that of an earlier one with this handle, whose work is still running. */
     cp_stream now = {.handle = stream->handle, .device = stream->device, .foreign = stream->foreign};
     bool same = stream->lasting ||
                 (cp_may_call_cuda() && stream->driver_id && !ask_about(&now) && now.driver_id == stream->driver_id);
     if (same) pause_stream(stream, stream->blocking);
     forget(stream);
-    pthread_mutex_unlock(&stream->lock);
 }

@@ -149,6 +149,7 @@ bool cp_order_inherit(cp_order *order, cp_owner *owner, bool may_follow) {
         if (!old->stream->destroyed || old->stream->foreign || old->epoch < cp_graph_horizon()) break;
         bool finished = has_finished(old->stream, may_follow ? owner->stream : NULL);
         if (finished) inherit_pending(order, owner, old);
+        if (may_follow) owner->last_free = CP_MAX(owner->last_free, old->last_free);
         if (!finished && !old->stream->marked && old->list.bytes) cp_order_fence_up_to(order, old->last_free);
         cp_heap_transfer(&order->space->heap, &old->list, finished ? UINT64_MAX : order->done, &owner->list);
         if (old->list.bytes || old->first_pending) break;
@@ -192,6 +193,14 @@ uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, u
     CP_FOR_EACH_OWNER (owner, &order->owners)
         if (may_give_up(owner, except, horizon)) bytes += owner->list.bytes + owner->pending_bytes;
     return bytes;
+}
+
+void cp_order_set_aside(cp_order *order, const cp_owner *only) {
+    CP_FOR_EACH_OWNER (owner, &order->owners) {
+        if (!may_give_up(owner, order->untracked, 0) || (only && owner != only)) continue;
+        while (owner->first_pending) put(order, dequeue(owner), order->untracked);
+        cp_heap_transfer(&order->space->heap, &owner->list, UINT64_MAX, &order->untracked->list);
+    }
 }
 
 void cp_order_settle(cp_order *order) {

@@ -10,7 +10,7 @@ import functools
 import cupy
 import pytest
 from cupy.cuda import runtime
-from proof.comparison import SETUP, SloppyProgram, cupys_pools, differences, run_on_cupys_pool
+from proof.comparison import DEVICES, SETUP, SloppyProgram, cupys_pools, differences, run_on_cupys_pool
 from proof.program import DRIVER
 from proof.steps import EXAMPLES, scripts, shrink
 
@@ -83,6 +83,11 @@ class AsksForMore(Wrapped):
 class NeverTrims(Wrapped):
     def free_all_blocks(self, stream=None):
         pass
+
+    def __del__(self):
+        for device in DEVICES:  # for the sake of later tests
+            with cupy.cuda.Device(device):
+                self.pool.free_all_blocks()
 
 
 class CallsCudaInAFree(Wrapped):

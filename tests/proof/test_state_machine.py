@@ -62,6 +62,17 @@ def chunks_under(block):
     return chunks
 
 
+def fill_shared_pages(device):
+    """The driver packs small allocations. One that joined an earlier test's would seem to take nothing."""
+    fillers, held, size = [], sim.held_bytes(device), MIB // 2
+    while size >= 512:
+        fillers.append(cupy.cuda.Memory(size))
+        if sim.held_bytes(device) > held:
+            fillers.pop()
+            size //= 2
+    return fillers
+
+
 class MeasuredProgram(Program):
     """It knows how much memory the pool cannot release."""
 
@@ -115,6 +126,7 @@ class Machine:
         self.ballast = []
         for device in range(2):
             with cupy.cuda.Device(device):
+                self.ballast += fill_shared_pages(device)
                 self.ballast.append(cupy.cuda.Memory(max(taken) - taken[device] + ballast))
         sim.configure(capacity=max(taken) + ballast + capacity)
         options = {"cache_limit": cache_limit} | ({} if backend == "pinned" else {"slack": slack})
@@ -308,7 +320,8 @@ def find_fault(backend, script):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_random_programs_keep_their_data_and_fit(sim, backend, monkeypatch):
     monkeypatch.setattr(oom, "add_account", lambda *_: None)  # its look at who holds the arrays is slow, and unread
-    earlier = cupool.MemoryPool()  # as other tests leave behind, whose cache must not upset the counts
+    # Other tests leave such things behind, which must not upset the counts.
+    earlier, _small = cupool.MemoryPool(), cupy.cuda.Memory(512)
     earlier.malloc(4 * MIB)
     for script in scripts(backend, Machine, SETUP, count=50, length=50):
         check(script, functools.partial(find_fault, backend))

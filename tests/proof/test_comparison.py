@@ -50,7 +50,7 @@ def test_what_works_on_cupys_pool_works_on_cupool(sim, fullness, monkeypatch):
     # Two best-fit pools of plain chunks place blocks differently, and now and then one of them pins a larger chunk.
     assert unlucky <= 1 + len(were_fair) // 100
     # A shortage during a capture makes CuPy's pool release the graph's own temporaries.
-    assert sum(were_fair) >= len(were_fair) * (0.8 if fullness == "short" else 1)
+    assert sum(were_fair) >= len(were_fair) * (1 if fullness == "roomy" else 0.8)
 
 
 class Wrapped:

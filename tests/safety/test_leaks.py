@@ -102,6 +102,17 @@ def test_a_trim_releases_the_memory_of_a_graph_that_was_launched_and_dropped(sim
     assert sim.held_bytes() == held
 
 
+def test_a_trim_in_another_thread_releases_the_pinned_memory_of_a_graph_that_was_launched_and_dropped(sim, pool):
+    pinned_pool, before = cupy.get_default_pinned_memory_pool(), sim.pinned_bytes()
+    with stream() as worker:
+        empty(M)
+        worker.begin_capture()
+        pinned(8 * M)
+        worker.end_capture().launch()
+    in_a_thread(pinned_pool.free_all_blocks)
+    assert sim.pinned_bytes() <= before
+
+
 @pytest.mark.parametrize("size", [1_100_288, 3 * M + 512, 70_144])
 def test_as_many_tiles_fit_under_a_limit(pool, size):
     pool.set_limit(500 * size)

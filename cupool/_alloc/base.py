@@ -248,7 +248,9 @@ class Allocator(_CoreAllocator, Pool):
 
     def _error(self, status: int, message: str, device: int) -> Exception:
         if status == lib.CP_UNMAPPED:
-            threading.Thread(target=_keep_repairing, args=(weakref.ref(self), device), daemon=True).start()
+            threading.Thread(
+                target=_keep_repairing, name="cupool repair", args=(weakref.ref(self), device), daemon=True
+            ).start()
         return error_for(status, message)
 
 

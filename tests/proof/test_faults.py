@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from collections import Counter
 
 import cupy
@@ -263,5 +264,8 @@ def test_an_array_that_cannot_be_mapped_back_returns_when_the_driver_allows(sim,
         program.pool.malloc(MIB)
     sim.fail(call, NEVER)
     program.allocate(lane, MIB)
+    for thread in threading.enumerate():
+        if thread.name == "cupool repair":  # it holds the pool while it looks
+            thread.join()
     program.finish()
     assert program.close() == {}

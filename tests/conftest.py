@@ -19,6 +19,7 @@ def _size_cupys_tables():
 
     cupy.cuda.get_current_stream().use()
     cupy.get_default_memory_pool().used_bytes()
+    cupy.fft.config.get_plan_cache()
 
 
 if not ON_GPU:

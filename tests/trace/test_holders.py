@@ -376,6 +376,7 @@ def test_no_collection_runs_finalizers_in_the_search(pool):
 def test_a_huge_heap_ends_the_search_without_hiding_the_rest(pool, monkeypatch):
     monkeypatch.setattr(search, "_USER_SECONDS", 0.1)
     monkeypatch.setattr(search, "_LIBRARY_SECONDS", 0)
+    monkeypatch.setattr(search, "_STRAY_SECONDS", 60)  # its work grows with whatever earlier tests have left
     rows = [[]] * 2_000_000 + [array(2)] + [[]] * 2_000_000
     model = Plain(layers=[Plain(weights=array())])
     snapshot = pool.snapshot()

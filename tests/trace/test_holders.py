@@ -17,16 +17,9 @@ import numpy as np
 import pytest
 
 import cupool
-from cupool._diagnosis.holders import search
+from cupool._diagnosis.holders import deadline, search
 
 MiB = 1 << 20
-
-
-@pytest.fixture(autouse=True)
-def time_enough(monkeypatch):
-    """The whole suite's modules count as the user's, and a slow machine must find the same holders."""
-    for stage in ("USER", "LIBRARY", "STRAY", "BLAME"):
-        monkeypatch.setattr(search, f"_{stage}_SECONDS", 30)
 
 
 def array(mebibytes=8):
@@ -374,16 +367,22 @@ def test_no_collection_runs_finalizers_in_the_search(pool):
 
 
 def test_a_huge_heap_ends_the_search_without_hiding_the_rest(pool, monkeypatch):
-    monkeypatch.setattr(search, "_USER_SECONDS", 0.1)
-    monkeypatch.setattr(search, "_LIBRARY_SECONDS", 0)
-    monkeypatch.setattr(search, "_STRAY_SECONDS", 60)  # its work grows with whatever earlier tests have left
-    rows = [[]] * 2_000_000 + [array(2)] + [[]] * 2_000_000
+    class SlowGraph(search.Graph):
+        """An hour passes when it has found its first block."""
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            found = self.addresses
+            monkeypatch.setattr(deadline.time, "thread_time", lambda: 3600 if found else 0)
+
+    monkeypatch.setattr(search, "Graph", SlowGraph)
+    rows = [[]] * 200_000 + [array(2)] + [[]] * 200_000
     model = Plain(layers=[Plain(weights=array())])
     snapshot = pool.snapshot()
     near, far = snapshot.holders
     assert near.name == "model.layers[0].weights" and not snapshot.search_complete
     assert "no time to name holds an array of 2.00 MiB" in str(far)
-    rows[2_000_000] = rows[2_000_000].data
+    rows[200_000] = rows[200_000].data
     assert "2.00 MiB  not traced" in repr(pool.snapshot())
     del rows, model
 

@@ -304,15 +304,16 @@ static cp_status add_new_chunks(const miss *job, cp_zone zone, uint64_t bytes, r
     return grow(job, hole, bytes, &plan->chunks);
 }
 
-static cp_status place_in_new_run(cp_space *space, run_plan *plan, cp_block *block) {
+static cp_status place_in_new_run(cp_placer *placer, run_plan *plan, cp_block *block) {
+    cp_space *space = &placer->space;
     if (plan->final_chunk) append(&plan->chunks, plan->final_chunk);
     if (!plan->lane)
         CP_TRY(cp_lane_open(&space->lanes, plan->chunks.bytes, LANE_ROOM * plan->chunks.bytes, &plan->lane));
     for (cp_chunk *chunk = plan->chunks.first; chunk; chunk = chunk->next)
         CP_TRY(cp_lane_append(&space->lanes, plan->lane, chunk));
-    return cp_run_take(
-        space, plan->start.alias ? plan->start : (cp_run){plan->lane->first, plan->lane->address + plan->skipped},
-        block);
+    cp_run run = plan->start.alias ? plan->start : (cp_run){plan->lane->first, plan->lane->address + plan->skipped};
+    cp_run_remember(&placer->runs, run, block->size);
+    return cp_run_take(space, run, block);
 }
 
 /* Choosing */
@@ -341,7 +342,7 @@ static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_
     if (missing >= growth || !worth_it) return place_at_home(&job, zone, block);
     CP_TRY(add_new_chunks(&job, zone, with_margin(&job, missing), &plan));
     placer->policy.saved += request->size - missing;
-    return place_in_new_run(space, &plan, block);
+    return place_in_new_run(placer, &plan, block);
 }
 
 cp_status cp_place_new(cp_placer *placer, const cp_request *request, cp_block *block) {
@@ -374,7 +375,7 @@ static cp_status place_partly_on_host(const miss *job, run_plan *plan, uint64_t 
         return cp_fail(CP_NO_MEMORY, "the overflow budget is used up");
     if (!plan->chunks.count) return place_at_home(job, CP_ON_HOST, block);
     CP_TRY(add_new_chunks(job, CP_ON_HOST, growth, plan));
-    return place_in_new_run(space, plan, block);
+    return place_in_new_run(job->placer, plan, block);
 }
 
 cp_status cp_place_overflow(cp_placer *placer, cp_request request, uint64_t budget, cp_block *block) {

@@ -85,8 +85,15 @@ void cp_run_cache_clear(cp_run_cache *cache) {
     cache->count = 0;
 }
 
+void cp_run_remember(cp_run_cache *cache, cp_run run, uint64_t size) {
+    cached_run *entry = cp_new(sizeof *entry);
+    if (!entry) return;
+    entry->run = run;
+    cp_tree_insert(&cache->runs, &entry->by_size, size, cache->count++);
+}
+
 cp_run cp_run_find(const cp_space *space, cp_run_cache *cache, const cp_request *request) {
-    if (cache->removals != space->lanes.removals || cache->count == MOST_CACHED_RUNS) cp_run_cache_clear(cache);
+    if (cache->removals != space->lanes.removals || cache->count >= MOST_CACHED_RUNS) cp_run_cache_clear(cache);
     cache->removals = space->lanes.removals;
     reader heap = {space, request, NULL};
     cp_node *node = cp_tree_from(cache->runs, request->size, 0);
@@ -97,11 +104,7 @@ cp_run cp_run_find(const cp_space *space, cp_run_cache *cache, const cp_request 
         if (fits) return run;
     }
     cp_run run = oldest_run(&heap);
-    cached_run *entry = run.alias ? cp_new(sizeof *entry) : NULL;
-    if (entry) {
-        entry->run = run;
-        cp_tree_insert(&cache->runs, &entry->by_size, request->size, cache->count++);
-    }
+    if (run.alias) cp_run_remember(cache, run, request->size);
     return run;
 }
 

@@ -34,9 +34,11 @@ typedef struct {
     uint64_t removals; /* as in cp_lanes, when the first of them was found */
 } cp_run_cache;
 
-/* A run of the request's size. An older one always wins, so that a new lane never changes what an earlier step of a
- * loop chooses. */
+/* A run of the request's size: the first that has served that size before, or else the oldest. So a new run never
+ * changes what an earlier step of a loop chooses. */
 cp_run cp_run_find(const cp_space *space, cp_run_cache *cache, const cp_request *request);
+/* For a run that was just made. Otherwise one that a later step finds would come before it in the next pass. */
+void cp_run_remember(cp_run_cache *cache, cp_run run, uint64_t size);
 /* The run that reaches the lane's end. */
 cp_run cp_run_at_end(const cp_space *space, const cp_lane *lane, const cp_request *request);
 /* Gives the block its address and pieces. */

@@ -90,6 +90,28 @@ def test_a_loop_stops_calling_the_driver(sim, capacity):
     assert aliases() and made[-1] == 0 and sim.peak_bytes() <= 1.1 * pool.stats().peak_live_bytes
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_pass_that_makes_no_chunk_is_repeated_exactly(seed):
+    """A few sizes come back many times in each pass, as in a solver, so each size has many runs to choose from."""
+    pool = cupool.MemoryPool(move_budget=math.inf)
+
+    def one_pass():
+        draw, blocks, addresses = random.Random(seed), [None] * 12, []
+        sizes = [draw.randrange(50 * M, 700 * M) for _ in range(4)]
+        for _ in range(400):
+            index = draw.randrange(len(blocks))
+            blocks[index] = None
+            blocks[index] = pool.malloc(draw.choice(sizes))
+            addresses.append(blocks[index].ptr)
+        return addresses
+
+    chunks = None
+    while chunks != calls("cuMemCreate"):
+        chunks, addresses = calls("cuMemCreate"), one_pass()
+    before = calls(*MEMORY_CALLS)
+    assert one_pass() == addresses and calls(*MEMORY_CALLS) == before and aliases()
+
+
 @pytest.mark.parametrize("bound", ["limit", "device"])
 def test_with_no_budget_the_pool_still_makes_lanes_rather_than_pass_its_limit_or_crowd_the_device(sim, bound):
     sim.configure(costs="typical", capacity=10 * G if bound == "device" else 80 * G)

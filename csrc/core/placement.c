@@ -341,7 +341,8 @@ static cp_status place_virtual(cp_placer *placer, const cp_request *request, cp_
     bool worth_it = forced || cp_policy_can_afford(&placer->policy, space, plan.chunks.count * CP_MAP_COST);
     if (missing >= growth || !worth_it) return place_at_home(&job, zone, block);
     CP_TRY(add_new_chunks(&job, zone, with_margin(&job, missing), &plan));
-    placer->policy.saved += request->size - missing;
+    bool size_repeats = cp_run_has_served(&placer->runs, request->size);
+    cp_policy_note_run(&placer->policy, request->size - missing, plan.chunks.count, size_repeats);
     return place_in_new_run(placer, &plan, block);
 }
 

@@ -6,6 +6,8 @@
 #define HEAD_START_MICROSECONDS 13e6
 /* The last of the budget is kept for lanes. Before that is touched, the pool hurries: it makes fewer, larger chunks. */
 #define KEPT_FOR_LANES_MICROSECONDS 80000
+/* It hurries sooner while it grows back after a trim, because a job that has trimmed once is likely to do so again. */
+#define KEPT_AFTER_TRIM_MICROSECONDS 150000
 
 /* A live block pins the rest of the chunks at its ends, so a chunk is a small share of the peak and of the device.
  * Below the least size, more driver calls save too little. */
@@ -42,10 +44,15 @@ void cp_policy_note_growth(cp_policy *policy, uint64_t growth) {
     policy->saved = cp_excess(policy->saved, growth);
 }
 
+void cp_policy_note_run(cp_policy *policy, uint64_t saved, uint64_t aliases, bool size_repeats) {
+    policy->saved += saved;
+    if (!size_repeats) policy->set_aside += aliases * CP_UNMAP_COST;
+}
+
 void cp_policy_note_trim(cp_policy *policy, uint64_t live) {
     policy->record_live = CP_MAX(policy->record_live, policy->peak_live);
     policy->peak_live = live;
-    policy->saved = 0;
+    policy->saved = policy->set_aside = 0;
 }
 
 bool cp_policy_may_grow(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth) {
@@ -60,7 +67,8 @@ bool cp_policy_keeps_small_apart(const cp_policy *policy, const cp_space *space,
 
 bool cp_policy_can_afford(const cp_policy *policy, const cp_space *space, uint64_t microseconds) {
     double earned = policy->move_budget * (HEAD_START_MICROSECONDS + policy->traffic / BYTES_PER_MICROSECOND);
-    return (double)(cp_excess(space->backing.typical_microseconds, policy->excused) + microseconds) <= earned;
+    uint64_t spent = cp_excess(space->backing.typical_microseconds, policy->excused);
+    return (double)(spent + policy->set_aside + microseconds) <= earned;
 }
 
 bool cp_policy_is_crowded(const cp_space *space, uint64_t device_free, uint64_t growth) {
@@ -73,9 +81,14 @@ uint64_t cp_policy_standard_chunk(const cp_policy *policy, const cp_space *space
     return CP_MAX(space->backing.page, cp_round_down(size, space->backing.page));
 }
 
+static bool grows_back(const cp_policy *policy, const cp_space *space, uint64_t growth) {
+    return space->backing.held + growth <= policy->record_live + policy->record_live / CHUNKS_PER_SPARE;
+}
+
 static bool is_hurried(const cp_policy *policy, const cp_space *space, uint64_t live, uint64_t growth) {
     uint64_t cost = growth / cp_policy_standard_chunk(policy, space, live) * CP_MALLOC_AND_FREE_COST;
-    return !cp_policy_can_afford(policy, space, cost + KEPT_FOR_LANES_MICROSECONDS);
+    uint64_t kept = grows_back(policy, space, growth) ? KEPT_AFTER_TRIM_MICROSECONDS : KEPT_FOR_LANES_MICROSECONDS;
+    return !cp_policy_can_afford(policy, space, cost + kept);
 }
 
 /* Many small steps would cost calls that a pool without lanes does not make, as it has the memory already. */
@@ -90,9 +103,9 @@ uint64_t cp_policy_chunk_size(const cp_policy *policy, const cp_space *space, ui
                               uint64_t room) {
     uint64_t size = cp_policy_standard_chunk(policy, space, live), held = space->backing.held;
     if (!is_hurried(policy, space, live, growth)) return size;
-    bool grows_back = held + growth <= policy->record_live + policy->record_live / CHUNKS_PER_SPARE;
     uint64_t spare = cp_excess(CP_MIN(capacity(space), held + room), record(policy, live));
-    uint64_t larger = grows_back ? spare / CHUNKS_PER_SPARE : capacity(space) / CHUNKS_PER_DEVICE;
+    uint64_t larger =
+        grows_back(policy, space, growth) ? spare / CHUNKS_PER_SPARE : capacity(space) / CHUNKS_PER_DEVICE;
     return CP_MAX(size, cp_round_down(larger, space->backing.page));
 }
 

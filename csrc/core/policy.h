@@ -10,6 +10,7 @@ typedef struct {
     double traffic;                 /* the bytes allocated so far, each block counting as at least CP_LEAST_TRAFFIC */
     uint64_t saved;                 /* the bytes that lanes have spared the pool, less its growth since */
     uint64_t excused;               /* the typical microseconds of the calls that any pool would have made */
+    uint64_t set_aside;             /* the part of the budget that is kept for unmapping lanes at the next trim */
 } cp_policy;
 
 /* What a GPU writes and reads in the 5 µs that its shortest kernel takes. */
@@ -29,6 +30,9 @@ static inline void cp_policy_note_block(cp_policy *policy, uint64_t size, uint64
 }
 /* One allocation and its release are free of charge, unless a pool without lanes would have had the memory already. */
 void cp_policy_note_growth(cp_policy *policy, uint64_t growth);
+/* A new run has spared the pool `saved` bytes. If its size has not come before, the budget also pays for unmapping it.
+ * Otherwise sizes that never repeat would use up the budget, and the next trim would take half as long again. */
+void cp_policy_note_run(cp_policy *policy, uint64_t saved, uint64_t aliases, bool size_repeats);
 /* The user wants memory back, so earlier peaks no longer excuse holding it. */
 void cp_policy_note_trim(cp_policy *policy, uint64_t live);
 

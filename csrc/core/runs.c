@@ -85,6 +85,11 @@ void cp_run_cache_clear(cp_run_cache *cache) {
     cache->count = 0;
 }
 
+bool cp_run_has_served(const cp_run_cache *cache, uint64_t size) {
+    const cp_node *node = cp_tree_from(cache->runs, size, 0);
+    return node && node->key == size;
+}
+
 void cp_run_remember(cp_run_cache *cache, cp_run run, uint64_t size) {
     cached_run *entry = cp_new(sizeof *entry);
     if (!entry) return;

@@ -43,4 +43,5 @@ void cp_run_remember(cp_run_cache *cache, cp_run run, uint64_t size);
 cp_run cp_run_at_end(const cp_space *space, const cp_lane *lane, const cp_request *request);
 /* Gives the block its address and pieces. */
 cp_status cp_run_take(cp_space *space, cp_run run, cp_block *block);
+bool cp_run_has_served(const cp_run_cache *cache, uint64_t size);
 void cp_run_cache_clear(cp_run_cache *cache);

@@ -63,6 +63,16 @@ def test_lanes_stop_when_their_budget_is_spent(sim):
     assert held[math.inf] < held[0]
 
 
+def test_the_budget_also_covers_a_trim_after_sizes_that_never_repeat(sim):
+    sim.configure(costs="typical")
+    pool, draw, blocks, steps = cupool.MemoryPool(), random.Random(0), [None] * 16, 2000
+    for _ in range(steps):
+        blocks[draw.randrange(len(blocks))] = pool.malloc(draw.randrange(75 * M, 150 * M))
+    blocks.clear()
+    pool.free_all_blocks()
+    assert aliases() > 1000 and sim.driver_seconds() <= 0.3 + 0.02 * steps * 150 * M / 1.5e12
+
+
 @pytest.mark.parametrize("capacity", [80 * G, 20 * G])
 def test_a_program_gets_the_same_places_and_bytes_whatever_calls_cost(sim, capacity):
     outcomes = []

@@ -17,6 +17,8 @@ IN_PARALLEL = --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadsco
 MICROMAMBA ?= micromamba
 MPI = $(CURDIR)/build/mpi
 OTHER_CUPYS = cupy-cuda12x==13.* cupy-cuda12x==14.*
+# Hundreds of tests start a new Python. Many containers set this, and each would then compile CuPy and NumPy anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build test bench lint format test-package test-bundle test-mpi gpu-wheels gpu-check gpu-bundle clean
 

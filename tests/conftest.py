@@ -2,19 +2,15 @@
 
 import gc
 import signal
-from types import SimpleNamespace
 
 import pytest
 from support import ON_GPU, unwind_contexts
 
 import cupool.sim
-from cupool._diagnosis.holders import deadline
 
 DEVICES = 4
 # A shell ignores Ctrl-C in its background jobs, and the tests of it and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The search for holders walks whatever the suite has left in this process. A slow machine must find the same ones.
-deadline.time = SimpleNamespace(thread_time=lambda: 0.0)
 
 
 def _size_cupys_tables():

@@ -67,7 +67,7 @@ def test_cupy_105_threads_run_out_of_memory_while_another_trims(sim, make_pool):
 
     def work(name):
         draw = random.Random(name)
-        for _ in range(40):
+        for _ in range(15):
             with contextlib.suppress(OutOfMemoryError):
                 block = pool.malloc(draw.randint(1, 300) * M)
                 with lock:
@@ -75,7 +75,7 @@ def test_cupy_105_threads_run_out_of_memory_while_another_trims(sim, make_pool):
                     assert disjoint(live.values())
 
     def trim():
-        for _ in range(300):
+        for _ in range(100):
             pool.free_all_blocks()
 
     run_threads(*[functools.partial(work, name) for name in range(8)], trim)

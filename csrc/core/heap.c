@@ -240,8 +240,8 @@ cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t 
     return range;
 }
 
-void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to) {
-    for (cp_zone zone = 0; zone < CP_ZONES && from != to; zone++) {
+void cp_heap_transfer_zones(cp_heap *heap, cp_free_list *from, cp_zone first, uint64_t until, cp_free_list *to) {
+    for (cp_zone zone = first; zone < CP_ZONES && from != to; zone++) {
         for (cp_span *range = cp_list_find(from, zone, 0, 0), *next; range; range = next) {
             next = cp_list_find(from, zone, range->size, range->address + 1);
             uint64_t freed_at = range->freed_at;

@@ -88,5 +88,9 @@ cp_span *cp_heap_take(cp_heap *heap, cp_span *range, uint64_t address, uint64_t 
 cp_span *cp_heap_split(cp_heap *heap, cp_span *span, uint64_t address);
 /* Frees a taken span, and returns the range that it became part of. */
 cp_span *cp_heap_put(cp_heap *heap, cp_span *span, cp_free_list *list, uint64_t freed_at);
-/* Moves the ranges that were freed at tick `until` or earlier to another list. */
-void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to);
+/* Moves the ranges that were freed at tick `until` or earlier to another list, in the zones from `first` on or in all.
+ */
+void cp_heap_transfer_zones(cp_heap *heap, cp_free_list *from, cp_zone first, uint64_t until, cp_free_list *to);
+static inline void cp_heap_transfer(cp_heap *heap, cp_free_list *from, uint64_t until, cp_free_list *to) {
+    cp_heap_transfer_zones(heap, from, CP_TINY, until, to);
+}

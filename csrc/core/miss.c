@@ -93,7 +93,7 @@ static cp_status take_from_others(cp_pool *pool, cp_block *block) {
     if (!cp_policy_much_is_idle(policy, cp_order_waiting_bytes(order, owner, horizon))) return CP_NOT_CACHED;
     cp_order_fence_up_to(order, order->tick);
     if (order->done == order->handed_over) return CP_NOT_CACHED;
-    cp_order_hand_over(order, owner, horizon, &space->idle);
+    cp_order_hand_over(order, owner, horizon);
     return try_cache(pool, block);
 }
 
@@ -107,7 +107,7 @@ static cp_status take_after_any_stream(cp_pool *pool, cp_block *block) {
     if (cp_policy_may_grow(&placer->policy, &placer->space, placer->live + block->size, block->size))
         return CP_NOT_CACHED;
     if (cp_pool_wait(pool)) return CP_NOT_CACHED;
-    cp_order_hand_over(order, NULL, cp_graph_horizon(), &placer->space.idle);
+    cp_order_hand_over(order, NULL, cp_graph_horizon());
     return try_cache(pool, block);
 }
 
@@ -155,20 +155,22 @@ static cp_status place(cp_pool *pool, cp_block *block) {
 
 /* When the device or the limit has refused */
 
-/* The asking stream gets it all, since ranges merge only within one list. The streams that a living graph may know of
- * give up their memory last. */
-static cp_status place_with_all_streams_memory(cp_pool *pool, cp_block *block) {
-    cp_order *order = &pool->order;
+/* The asking stream gets all the large ranges, since ranges merge only within one list. The small ones stay idle, or
+ * every other stream would need a new page for its next scalar. */
+static cp_status place_after_hand_over(cp_pool *pool, cp_block *block, uint64_t horizon) {
+    cp_space *space = cp_space_of(pool);
     const cp_stream *stream = block->owner->stream;
-    bool has_list = stream && !stream->foreign && !block->capture && !order->on_host;
-    cp_free_list *list = has_list ? &block->owner->list : &cp_space_of(pool)->idle;
-    cp_heap_transfer(&cp_space_of(pool)->heap, &cp_space_of(pool)->idle, UINT64_MAX, list);
-    uint64_t horizon = cp_graph_horizon();
-    cp_order_hand_over(order, NULL, horizon, list);
-    cp_status status = place(pool, block);
-    if (status != CP_NO_MEMORY || !horizon) return status;
-    cp_order_hand_over(order, NULL, 0, list);
+    cp_order_hand_over(&pool->order, NULL, horizon);
+    if (stream && !stream->foreign && !block->capture && !pool->order.on_host)
+        cp_heap_transfer_zones(&space->heap, &space->idle, CP_LARGE, UINT64_MAX, &block->owner->list);
     return place(pool, block);
+}
+
+/* The streams that a living graph may know of give up their memory last. */
+static cp_status place_with_all_streams_memory(cp_pool *pool, cp_block *block) {
+    uint64_t horizon = cp_graph_horizon();
+    cp_status status = place_after_hand_over(pool, block, horizon);
+    return status == CP_NO_MEMORY && horizon ? place_after_hand_over(pool, block, 0) : status;
 }
 
 /* A capture allows no wait for the device, only for the fence from before it. */

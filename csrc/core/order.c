@@ -217,10 +217,11 @@ void cp_order_settle(cp_order *order) {
     }
 }
 
-void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon, cp_free_list *list) {
+void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon) {
+    cp_free_list *idle = &order->space->idle;
     cp_order_settle(order);
     CP_FOR_EACH_OWNER (owner, &order->owners)
-        if (may_give_up(owner, except, horizon)) cp_heap_transfer(&order->space->heap, &owner->list, order->done, list);
+        if (may_give_up(owner, except, horizon)) cp_heap_transfer(&order->space->heap, &owner->list, order->done, idle);
     order->handed_over = order->done;
     cp_owners_sweep(&order->owners);
 }

@@ -66,8 +66,8 @@ void cp_order_fence_up_to(cp_order *order, uint64_t tick);
 void cp_order_advance(cp_order *order, uint64_t tick);
 /* The bytes that wait on the lists and in the queues of the owners from the epoch `horizon` on, but for `except`. */
 uint64_t cp_order_waiting_bytes(const cp_order *order, const cp_owner *except, uint64_t horizon);
-/* Moves what those owners freed by `done` to `list`. */
-void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon, cp_free_list *list);
+/* Moves what those owners freed by `done` to the idle list. */
+void cp_order_hand_over(cp_order *order, const cp_owner *except, uint64_t horizon);
 /* Moves what has been freed, by all streams or by one, to the `untracked` list, where no stream reuses it. */
 void cp_order_set_aside(cp_order *order, const cp_owner *only);
 /* Frees the pending blocks up to `done`, each to its own stream. */

@@ -128,7 +128,8 @@ cp_status cp_pool_wait(cp_pool *pool) {
     uint64_t devices;
     if (cp_open_captures) return CP_CAPTURING;
     cp_pool_finish_frees(pool);
-    uint64_t tick = pool->order.tick, known = pool->order.devices;
+    bool any_may_use = pool->device < 0 && pool->order.captured; /* a graph that has pinned memory can run on any GPU */
+    uint64_t tick = pool->order.tick, known = any_may_use ? UINT64_MAX : pool->order.devices;
     begin_wait(pool);
     cp_status status = cp_find_devices_to_await(pool->device, known, &devices);
     if (!status) status = cp_wait_for(devices);

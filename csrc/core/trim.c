@@ -58,8 +58,7 @@ static bool graphs_hold_memory(const cp_order *order) {
 static cp_status trim(cp_pool *pool, const cp_owner *only) {
     /* A graph that has been dropped lives until its launches have finished, so a wait may free its memory. */
     bool for_graphs = !only && graphs_hold_memory(&pool->order) && !cp_pool_has_free_chunk(pool, NULL);
-    cp_status status = CP_OK;
-    if (for_graphs) status = pool->device < 0 ? cp_pool_wait_for(pool, cp_active_devices()) : cp_pool_wait(pool);
+    cp_status status = for_graphs ? cp_pool_wait(pool) : CP_OK;
     if (!status) status = cp_pool_shrink(pool, 0, only);
     pool->owes_trim = status == CP_CAPTURING;
     /* What is freed from now on may be a graph's input, which CuPy's trim would have found live. */

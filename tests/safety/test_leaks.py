@@ -10,6 +10,8 @@ from blocks import M, stream
 from cupy.cuda import runtime
 from safety.ordinary import ANNOUNCED_KINDS, empty, in_a_thread, pinned, temporary_stream
 
+import cupool
+
 
 @pytest.fixture(autouse=True)
 def _without_data(sim):
@@ -111,6 +113,29 @@ def test_a_trim_in_another_thread_releases_the_pinned_memory_of_a_graph_that_was
         worker.end_capture().launch()
     in_a_thread(pinned_pool.free_all_blocks)
     assert sim.pinned_bytes() <= before
+
+
+def test_a_pinned_shortage_in_another_thread_gets_the_memory_of_a_graph_that_was_launched_and_dropped(sim):
+    pool, pinned_pool = cupool.MemoryPool(), cupool.PinnedMemoryPool(limit=8 * M)
+    with stream() as worker:
+        pool.malloc(M)
+        worker.begin_capture()
+        pinned_pool.malloc(8 * M)
+        worker.end_capture().launch()
+    got = []
+    in_a_thread(lambda: got.append(pinned_pool.malloc(8 * M)))
+    assert got and pinned_pool.total_bytes() == 8 * M
+
+
+@pytest.mark.parametrize("size", [8, 200_000])
+def test_small_results_of_streams_that_take_turns_on_a_full_gpu_share_their_pages(sim, pool, size):
+    streams, results = [stream() for _ in range(3)], []
+    sim.configure(capacity=sim.held_bytes() + 192 * M)
+    for step in range(40):
+        with streams[step % 3]:
+            results.append(empty(size))
+            empty(128 * M)
+    assert empty(176 * M).size == 176 * M
 
 
 @pytest.mark.parametrize("size", [1_100_288, 3 * M + 512, 70_144])

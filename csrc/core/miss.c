@@ -184,10 +184,10 @@ static cp_status place_during_capture(cp_pool *pool, cp_block *block) {
     if (status != CP_NO_MEMORY) return status;
     bool waited = pool->device >= 0 && !cp_pool_wait_beside_capture(pool);
     if (waited) status = place_with_all_streams_memory(pool, block);
-    if (status != CP_NO_MEMORY || cp_backing_of(pool)->kind == CP_VMM) return status;
+    if (status != CP_NO_MEMORY) return status;
     /* A plain chunk's release waits by itself, but for no other device that lacks peer access. */
     bool alone = pool->device < 0 || !(pool->order.devices & ~cp_bit(pool->device));
-    CP_TRY(cp_pool_release(pool, 0, alone ? UINT64_MAX : pool->order.done, NULL));
+    CP_TRY(cp_pool_release_plain(pool, alone ? UINT64_MAX : pool->order.done));
     return place(pool, block);
 }
 

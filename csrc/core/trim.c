@@ -4,11 +4,13 @@ typedef struct {
     cp_pool *pool;
     uint64_t until;
     const cp_owner *only;
+    bool only_plain;
 } release_rule;
 
 static bool may_release(const void *context, const cp_span *range) {
     const release_rule *rule = context;
     if (range->freed_at > rule->until) return false;
+    if (rule->only_plain && cp_chunk_at(cp_backing_of(rule->pool), range->address)->handle) return false;
     if (range->list == &cp_space_of(rule->pool)->idle) return true;
     const cp_owner *owner = cp_owner_of(range->list);
     return !owner->graph && (!rule->only || owner == rule->only);
@@ -17,27 +19,35 @@ static bool may_release(const void *context, const cp_span *range) {
 bool cp_is_reclaimable(cp_pool *pool, const cp_span *span) {
     if (cp_is_taken(span)) return span->block && span->block->state == CP_PENDING;
     return span->list && !cp_is_hole(cp_space_of(pool), span) &&
-           may_release(&(release_rule){pool, UINT64_MAX, NULL}, span);
+           may_release(&(release_rule){pool, UINT64_MAX, .only = NULL}, span);
 }
 
 bool cp_pool_has_free_chunk(cp_pool *pool, const cp_owner *only) {
     CP_FOR_EACH_OWNER (owner, &pool->order.owners)
         if (owner->first_pending && (!only || owner == only)) return true;
-    return cp_space_find_free_chunk(cp_space_of(pool), 0, may_release, &(release_rule){pool, UINT64_MAX, only});
+    return cp_space_find_free_chunk(cp_space_of(pool), 0, may_release, &(release_rule){pool, UINT64_MAX, .only = only});
 }
 
-static cp_status release(cp_pool *pool, uint64_t keep, const release_rule *rule) {
+static cp_status release_in_context(cp_pool *pool, uint64_t keep, const release_rule *rule) {
     CP_ENTER(pool->lost ? -1 : cp_pool_working_device(pool));
     return cp_space_release(cp_space_of(pool), keep, may_release, rule);
 }
 
-cp_status cp_pool_release(cp_pool *pool, uint64_t keep, uint64_t until, const cp_owner *only) {
+static cp_status release(cp_pool *pool, uint64_t keep, const release_rule *rule) {
     pool->in_driver++;
-    cp_status status = release(pool, keep, &(release_rule){pool, until, only});
+    cp_status status = release_in_context(pool, keep, rule);
     cp_owners_sweep(&pool->order.owners);
     cp_markers_clear();
     pool->in_driver--;
     return status;
+}
+
+cp_status cp_pool_release(cp_pool *pool, uint64_t keep, uint64_t until, const cp_owner *only) {
+    return release(pool, keep, &(release_rule){pool, until, .only = only});
+}
+
+cp_status cp_pool_release_plain(cp_pool *pool, uint64_t until) {
+    return release(pool, 0, &(release_rule){pool, until, .only_plain = true});
 }
 
 cp_status cp_pool_shrink(cp_pool *pool, uint64_t keep, const cp_owner *only) {

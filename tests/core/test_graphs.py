@@ -365,3 +365,18 @@ def test_an_output_that_is_dropped_becomes_scratch_for_later_captures(sim, make_
     graph.launch(capturing)
     sim.drain()
     assert contents(kept) == {77}
+
+
+def test_a_shortage_in_a_capture_releases_the_plain_chunk_that_took_a_limits_last_bytes(sim):
+    pool, capturing = cupool.MemoryPool("vmm", limit=3 * M), stream()
+    pool.malloc(3 * M)
+    assert pool.total_bytes() == 3 * M
+    pool.set_limit(8 * M)
+    with capturing:
+        capturing.begin_capture()
+        try:
+            block = allocate(pool, 8 * M, value=5)
+        finally:
+            graph = capturing.end_capture()
+        graph.launch()
+        assert contents(block) == {5}

@@ -12,6 +12,9 @@ The fit that is demanded: a request is granted if its whole pages fit beside the
 A capture allows no wait for the GPU. So during one, a dropped graph exists if its launch had not run by the start, and
 `vmm` cannot compact and is held to whole chunks. The pinned pool can then release nothing, and only the room beside
 what it holds is demanded.
+
+When memory is short, a capture may take memory on which its stream still has work, as it always does on CuPy's pool. The
+launches of such a graph wait for that stream's earlier work.
 """
 
 import ctypes
@@ -79,7 +82,7 @@ class MeasuredProgram(Program):
     def __init__(self, backend, **options):
         super().__init__(backend, **options)
         self.backend, self.captured_in, self.kept = backend, {}, []
-        self.last_launches, self.still_running = {}, set()
+        self.last_launches, self.still_running, self.before_capture = {}, set(), {}
 
     def allocate(self, lane, size):
         block = super().allocate(lane, size)
@@ -100,10 +103,16 @@ class MeasuredProgram(Program):
 
     def begin_capture(self, lane, mode):
         self.still_running = self.running_graphs()
+        self.before_capture = {lane.identity: lane.mark()}
         super().begin_capture(lane, mode)
+
+    def fork_capture(self, lane):
+        self.before_capture[lane.identity] = lane.mark()
+        super().fork_capture(lane)
 
     def close(self):
         self.last_launches.clear()
+        self.before_capture.clear()
         return super().close()
 
     def bytes_in_use(self, device):
@@ -146,6 +155,8 @@ class Machine:
         program = self.program
         part = program.part(lane.device)
         held, limit = part.total_bytes(), part.get_limit()
+        if program.captures(lane) and held + whole_pages(size) > min(limit or self.capacity, self.capacity):
+            program.capture.ready.append(program.before_capture[lane.identity])
         try:
             block = program.allocate(lane, size)
         except cupy.cuda.memory.OutOfMemoryError:

@@ -13,8 +13,8 @@ A capture allows no wait for the GPU. So during one, a dropped graph exists if i
 `vmm` cannot compact and is held to whole chunks. The pinned pool can then release nothing, and only the room beside
 what it holds is demanded.
 
-When memory is short, a capture may take memory on which its stream still has work, as it always does on CuPy's pool. The
-launches of such a graph wait for that stream's earlier work.
+When memory is short, a capture may take memory on which its stream still has work, as it always does on CuPy's pool.
+The launches of such a graph wait for that stream's earlier work.
 """
 
 import ctypes

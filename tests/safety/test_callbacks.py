@@ -1,11 +1,11 @@
 """A free is safe anywhere. The `sim` fixture fails a test in which a callback has called CUDA."""
 
-import gc
 import threading
 
 import cupy
 import pytest
 from blocks import M, stream
+from proof.comparison import drop_in_a_collection
 from safety.ordinary import (
     STREAM_KINDS,
     copy,
@@ -24,13 +24,6 @@ import cupool
 pytestmark = may_deadlock
 
 
-def collect(box):
-    cycle = [box.pop()]
-    cycle.append(cycle)
-    del cycle
-    gc.collect(0)
-
-
 def log_and_drop(box):
     """`logging` asks for the current thread, which makes the driver's thread known to Python."""
     threading.current_thread()
@@ -40,7 +33,7 @@ def log_and_drop(box):
 KEEPERS = {
     "launch_host_func": lambda on, array: on.launch_host_func(lambda _: None, array),
     "add_callback": lambda on, array: on.add_callback(lambda *_: None, array),
-    "a collection": lambda on, array: on.launch_host_func(collect, [array]),
+    "a collection": lambda on, array: on.launch_host_func(drop_in_a_collection, [array]),
     "a callback that logs": lambda on, array: on.launch_host_func(log_and_drop, [array]),
 }
 
